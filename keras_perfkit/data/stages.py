@@ -13,6 +13,7 @@ from keras_perfkit import _compat
 from keras_perfkit._graphs import op_types
 
 _READER = re.compile(r"TFRecord|TextLine|FixedLengthRecord|Csv|CSV")
+_WRITER = re.compile(r"(Cache|Snapshot)Dataset")
 _ORIGINALS = "keras_perfkit_original_stages"
 _KIND_OF_CLASS = {
     "ParallelMap": "map",
@@ -59,6 +60,13 @@ class Stage:
             return []
         sizes = self.attributes.get("batch_size", self.attributes.get("batch_sizes", ()))
         return list(map(int, np.ravel(sizes)))
+
+    @property
+    def may_write_files(self) -> bool:
+        """Of a cache inside a function, or of one from `portable_stages`, the place is unknown."""
+        if self.kind == "cache":
+            return bool(self.attributes.get("filename") != "")
+        return self.kind == "snapshot" or any(map(_WRITER.match, self.ops))
 
     @property
     def reads_records(self) -> bool:

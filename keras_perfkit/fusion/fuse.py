@@ -9,8 +9,10 @@ import tensorflow as tf
 from keras_perfkit import _compat
 from keras_perfkit._checks import check_integer, check_model, check_tensorflow
 from keras_perfkit._notices import warn
+from keras_perfkit.data.stages import is_tf_dataset
 from keras_perfkit.fusion import metrics
 from keras_perfkit.fusion.fused_function import FusedFunction
+from keras_perfkit.fusion.passes import Passes
 from keras_perfkit.fusion.routes import JitChoice, Mode
 from keras_perfkit.fusion.stacking import StackedData, stacked
 from keras_perfkit.fusion.xla_fitness import convolves_on_cpu
@@ -89,7 +91,8 @@ class Fusion:
                 warn(f"`fuse_steps` leaves this `fit` as it is, because {obstacle}.")
         elif self.mode == "train":
             metrics.compile_between_epochs(model)
-            self._stack(epochs)
+            if not self._stack(epochs) and is_tf_dataset(data := _compat.epoch_data(epochs)):
+                _compat.replace_epoch_data(epochs, Passes(data))
             chunk_epochs(epochs, self.steps, lambda chunk: chunk)
         elif self._is_worth_compiling(getattr(model, name), epochs) and self._stack(epochs):
             # `predict` reads from the iterator itself, and passes on a list of what it got.

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_perfkit._notices import describe, warn
 from keras_perfkit.fusion.cursors import FetchCursor, StackCursor
 from keras_perfkit.fusion.loops import Progress, TooManyShapes, Unsuitable
+from keras_perfkit.fusion.passes import Pass
 from keras_perfkit.fusion.race import Race
 from keras_perfkit.fusion.routes import JitChoice, Mode, Ranking, Route, Target, rank_routes
 from keras_perfkit.system.gpus import visible_gpus
@@ -33,7 +34,7 @@ class FusedFunction:
         chunk = data[0] if isinstance(data, list) else data
         if not isinstance(chunk, Chunk):
             return self._plain_function(data)
-        source = chunk.iterator
+        source = chunk.iterator.iterator if isinstance(chunk.iterator, Pass) else chunk.iterator
         cursor = source if isinstance(source, StackCursor) else FetchCursor(source)
         while chunk.steps_run < chunk.limit and cursor.has_batch():
             outputs, steps, samples, _ = self._runner(cursor).run(
