@@ -8,6 +8,7 @@ import warnings
 
 import keras
 import tensorflow as tf
+from pauses import free_iterators_on_threads
 from workloads import WORKLOADS
 
 import keras_perfkit as kp
@@ -39,13 +40,7 @@ def fitting(model, *callbacks, library=keras):
         def pause(epoch, logs):
             model.stop_training = not turns.goes_on()
 
-        def begin(batch, logs=None):
-            if batch == 0:
-                turns.restart()
-
-        # TensorFlow's pause for the last epoch's iterator would dwarf an epoch of two steps.
-        hooks = {"on_train_batch_begin": begin} if turns.steps <= 2 else {}
-        turn = library.callbacks.LambdaCallback(on_epoch_end=pause, **hooks)
+        turn = library.callbacks.LambdaCallback(on_epoch_end=pause)
         model.fit(**data, epochs=10**6, callbacks=[*callbacks, turn], verbose=0)
 
     return run
@@ -125,6 +120,7 @@ def monitor():
 FOLDER = tempfile.TemporaryDirectory()
 WAYS = {
     "default Keras": lambda load: fitting(stock(load)),
+    "default Keras again": lambda load: fitting(stock(load)),
     "`steps_per_execution`": lambda load: fitting(stock(load, steps_per_execution=per_call(load))),
     "that and `jit_compile`": lambda load: fitting(
         stock(load, steps_per_execution=per_call(load), jit_compile=True)
@@ -136,8 +132,12 @@ WAYS = {
     ),
     "bare XLA loop": floor,
     "`fuse_steps`": lambda load: fitting(fused(load)),
+    "`fuse_steps(model, 256)`": lambda load: fitting(kp.fuse_steps(stock(load), 256)),
     "`optimize`": lambda load: fitting(optimized(load)),
     "`optimize`, `fuse_steps`": lambda load: fitting(kp.fuse_steps(optimized(load))),
+    "`optimize`, `fuse_steps` with XLA": lambda load: fitting(
+        kp.fuse_steps(optimized(load), jit_compile=True)
+    ),
     "`PerfMonitor`": lambda load: fitting(stock(load), monitor()),
     "`fuse_steps`, `PerfMonitor`": lambda load: fitting(fused(load), monitor()),
     "no metrics": lambda load: fitting(stock(load, metrics=None)),
@@ -145,6 +145,12 @@ WAYS = {
     "`fuse_steps`, no metrics": lambda load: fitting(fused(load, metrics=None)),
     "`fuse_steps`, `PeriodicMetrics`": lambda load: fitting(
         fused(load), kp.callbacks.PeriodicMetrics()
+    ),
+    "256 fused steps, no metrics": lambda load: fitting(
+        kp.fuse_steps(stock(load, metrics=None), 256)
+    ),
+    "256 fused steps, `PeriodicMetrics`": lambda load: fitting(
+        kp.fuse_steps(stock(load), 256), kp.callbacks.PeriodicMetrics()
     ),
     "`evaluate`": lambda load: evaluating(stock(load)),
     "`evaluate`, fused": lambda load: evaluating(fused(load)),
@@ -161,6 +167,7 @@ WAYS = {
 def main(workload, way):
     warnings.simplefilter("ignore")
     tf.get_logger().setLevel("ERROR")
+    free_iterators_on_threads()
     load = WORKLOADS[workload]
     run, (x, y) = WAYS[way](load), load.arrays()
     turns = Turns(load.steps)

@@ -3,7 +3,9 @@
 A machine's speed drifts within seconds, so ratios are taken between epochs of the same round.
 """
 
+import itertools
 import json
+import math
 import os
 import random
 import statistics
@@ -73,10 +75,15 @@ def race(workload: str, ways: list[str], onednn: bool, sources: list[str], round
 
 
 def speed_up(own: list[float], other: list[float]) -> str:
-    """The median of the ratios within rounds, and their quartiles."""
-    ratios = [theirs / ours for ours, theirs in zip(own, other, strict=True)]
-    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    digits = 1 if middle > 5 else 2
+    """The median of the ratios within rounds, and its 95% interval by the sign test.
+
+    Under nine rounds that is their whole range, which under six gives less than 95%.
+    """
+    ratios = sorted(theirs / ours for ours, theirs in zip(own, other, strict=True))
+    chances = itertools.accumulate(math.comb(len(ratios), n) for n in range(len(ratios)))
+    left_out = max(sum(40 * chance <= 2 ** len(ratios) for chance in chances) - 1, 0)
+    low, middle, high = ratios[left_out], statistics.median(ratios), ratios[-1 - left_out]
+    digits = 1 if middle > 5 else 3 if len(ratios) >= 200 else 2
     return f"{middle:.{digits}f}x ({low:.{digits}f} to {high:.{digits}f})"
 
 

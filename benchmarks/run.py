@@ -9,17 +9,19 @@ from harness import compare
 STOCK = ["default Keras", "`steps_per_execution`", "that and `jit_compile`"]
 PEERS = [*STOCK, "tf_keras", "Keras on JAX"]
 EVERY_WAY = {"onednn": (False, True), "sources": ("arrays", "tf.data")}
+FUSED = ["`fuse_steps`", "bare XLA loop"]
+# A bare XLA loop is no floor for these: on a CPU it runs convolutions several times slower.
+CONVOLVING = ["`optimize`, `fuse_steps`", "`optimize`"]
+WITH_XLA = "`optimize`, `fuse_steps` with XLA"
 
 
-def training(workload, has_batch_norm, share_of_rounds, rounds):
-    ways = [*PEERS, "bare XLA loop", "`fuse_steps`"]
-    if has_batch_norm:
-        # A bare XLA loop is no floor here: on a CPU it runs convolutions several times slower.
-        ways = [*PEERS, "`optimize`", "`optimize`, `fuse_steps`"]
-    duels = [("ours over the best stock", ways[-1], STOCK)]
-    if not has_batch_norm:
-        duels.append(("ours over the floor", ways[-1], ["bare XLA loop"]))
-    compare(workload, ways, max(round(rounds * share_of_rounds), 2), **EVERY_WAY, duels=duels)
+def training(workload, ours, share_of_rounds, rounds):
+    """The first of `ours` meets the best stock setting, and the floor."""
+    duels = [("ours over the best stock", ours[0], STOCK)]
+    if "bare XLA loop" in ours:
+        duels.append(("ours over the floor", ours[0], ["bare XLA loop"]))
+    rounds = max(round(rounds * share_of_rounds), 2)
+    compare(workload, [*PEERS, *ours], rounds, **EVERY_WAY, duels=duels)
 
 
 def dropout(rounds):
@@ -27,17 +29,20 @@ def dropout(rounds):
 
 
 def monitoring(rounds):
-    compare("small MLP, short epochs", ["default Keras", "`PerfMonitor`"], 6 * rounds)
-    compare("small MLP", ["`fuse_steps`", "`fuse_steps`, `PerfMonitor`"], 12 * rounds)
+    ways = ["default Keras", "default Keras again", "`PerfMonitor`"]
+    compare("small MLP, short epochs", ways, 20 * rounds)
+    compare("small MLP", ["`fuse_steps`", "`fuse_steps`, `PerfMonitor`"], 20 * rounds)
 
 
 def metrics(rounds):
     plain = ["no metrics", "default Keras", "`PeriodicMetrics`"]
     fused = ["`fuse_steps`, no metrics", "`fuse_steps`", "`fuse_steps`, `PeriodicMetrics`"]
-    compare("wide tabular", plain, 2 * rounds)
-    compare("wide tabular", fused, 3 * rounds)
-    compare("small MLP, five metrics", plain, max(rounds // 2, 2))
+    compare("wide tabular", plain, 3 * rounds)
+    compare("wide tabular", fused, 8 * rounds)
+    compare("small MLP, five metrics", plain, max(round(0.6 * rounds), 2))
     compare("small MLP, five metrics", fused, 6 * rounds)
+    longer = ["256 fused steps, no metrics", "256 fused steps, `PeriodicMetrics`"]
+    compare("small MLP, five metrics", longer, 6 * rounds)
 
 
 def inference(rounds):
@@ -46,12 +51,6 @@ def inference(rounds):
     for workload in ("MobileNetV2", "ResNet50"):
         ways = ["`predict`", "`predict`, `fold_batch_norm`"]
         compare(workload, ways, 3 * rounds, onednn=(False, True))
-
-
-def optimize(rounds):
-    ways = ["default Keras", "tf_keras", "`optimize`"]
-    compare("MobileNetV2", ways, 2 * rounds, onednn=(True,))
-    compare("ResNet50", ways, rounds, onednn=(True,))
 
 
 def hub(rounds):
@@ -63,13 +62,13 @@ def script(name, rounds):
 
 
 BENCHMARKS = {
-    "mlp": functools.partial(training, "small MLP", False, 0.8),
-    "tabular": functools.partial(training, "wide tabular", False, 0.8),
-    "cnn": functools.partial(training, "small CNN", True, 0.8),
-    "lstm": functools.partial(training, "LSTM", False, 0.8),
-    "mobilenet": functools.partial(training, "MobileNetV2", True, 0.4),
-    "resnet": functools.partial(training, "ResNet50", True, 0.3),
-    **{each.__name__: each for each in (dropout, monitoring, metrics, inference, optimize, hub)},
+    "mlp": functools.partial(training, "small MLP", [*FUSED, "`fuse_steps(model, 256)`"], 0.9),
+    "tabular": functools.partial(training, "wide tabular", FUSED, 0.9),
+    "cnn": functools.partial(training, "small CNN", [*CONVOLVING, WITH_XLA], 1.2),
+    "lstm": functools.partial(training, "LSTM", FUSED, 0.9),
+    "mobilenet": functools.partial(training, "MobileNetV2", CONVOLVING, 0.6),
+    "resnet": functools.partial(training, "ResNet50", CONVOLVING, 0.6),
+    **{each.__name__: each for each in (dropout, monitoring, metrics, inference, hub)},
     **{name: functools.partial(script, name) for name in ("diagnosis", "tuning", "footprints")},
 }
 

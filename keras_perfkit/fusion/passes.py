@@ -1,14 +1,23 @@
 """Passes over a dataset whose end holds nobody up.
 
 Freeing a tf.data iterator can wait for its autotuning thread, which sleeps the longer the older it
-is: for up to the length of the epoch. So the wait is left to another thread.
+is: for up to the length of the epoch. So tuning is switched off, or another thread does the wait.
 """
 
 import threading
 import weakref
 from typing import Any
 
+import tensorflow as tf
+
 from keras_perfkit.data.stages import read_stages
+
+
+def untuned(dataset: Any) -> Any:
+    """For a pipeline that calls no function, and so has nothing to tune."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 class Pass:

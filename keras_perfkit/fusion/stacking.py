@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_perfkit import _compat
 from keras_perfkit.data.stages import Stage, read_stages
 from keras_perfkit.fusion.cursors import Rows, Stack, StackCursor
-from keras_perfkit.fusion.passes import Passes
+from keras_perfkit.fusion.passes import Passes, untuned
 
 # At most four are held: one in use, one prefetched, and one being made, with its parts.
 STACK_BYTES = 16 * 2**20
@@ -66,9 +66,7 @@ def stacked(epoch_iterator: Any, steps: int) -> StackedData | None:
     at_once = min(length, epoch_iterator.num_batches or length)
 
     if arrays:
-        options = tf.data.Options()
-        options.autotune.enabled = False  # One element needs none, and its thread is slow to end.
-        arrays = arrays._replace(order=arrays.order.with_options(options))
+        arrays = arrays._replace(order=untuned(arrays.order))
         return StackedData(lambda: _gather(arrays, length), dataset.element_spec)
     if is_static:
         groups, unpack = dataset.batch(at_once), _of_static_batches
@@ -77,7 +75,8 @@ def stacked(epoch_iterator: Any, steps: int) -> StackedData | None:
     else:
         sized = dataset.map(_with_sizes, synchronous=True)
         groups, unpack = sized.padded_batch(at_once), _of_padded_batches
-    passes = Passes(groups.prefetch(1))
+    groups = groups.prefetch(1)
+    passes = Passes(groups) if any(stage.ops for stage in stages) else untuned(groups)
     return StackedData(
         lambda: (unpack(group, size, length) for group in passes), dataset.element_spec
     )

@@ -58,20 +58,25 @@ class Observer:
         """Called exactly once, also after a crash and on a retired observer."""
 
 
+_EVENTS = ("epoch_begins", "execution_begins", "execution_ended", "epoch_logs", "fit_ended")
+
+
 class Observers:
     """Passes on each event, and retires an observer that fails. `seconds` is what they took."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._all: list[Observer] = []
+        self._following: dict[str, list[Observer]] = {event: [] for event in _EVENTS}
         self._retired: set[Observer] = set()
 
     def add(self, observer: Observer) -> None:
-        self._all.append(observer)
+        for event, followers in self._following.items():
+            if getattr(type(observer), event) is not getattr(Observer, event):
+                followers.append(observer)
 
     def notify(self, event: str, *args: Any) -> list[Any]:
         started_at, answers = perf_counter(), []
-        for observer in self._all:
+        for observer in self._following[event]:
             is_retired = observer in self._retired
             if is_retired and event != "fit_ended":
                 continue

@@ -35,7 +35,7 @@ def through_python(data):
     return data.map(same)
 
 
-READINGS = {"stacked": lambda data: data, "fetched": through_python}
+READINGS = {"stacked": lambda data: data.map(lambda x, y: (x + 1, y)), "fetched": through_python}
 
 
 @pytest.mark.parametrize("reading", READINGS)
