@@ -1,5 +1,6 @@
 """Holds `PerfMonitor`'s verdicts and headroom against runs whose bottleneck is known."""
 
+import itertools
 import json
 import re
 import statistics
@@ -11,26 +12,23 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import keras
+from pauses import free_iterators_on_threads
 from planted import RUNS
 from xprof.convert.raw_to_tool_data import xspace_to_tool_data
 
 import keras_perfkit as kp
 
 EPOCHS = 4
-ROUNDS = 2
+ROUNDS = 3
 
 
 def epoch_seconds(set_up, *callbacks):
-    """The mean of the epochs after the first, which compiles and fills caches."""
+    """The median of the epochs after the first, which compiles and fills caches."""
     model, data, own_callbacks = set_up
-    starts = []
-
-    def note(*_):
-        starts.append(time.perf_counter())
-
-    clock = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_epoch_end=note)
+    ends = []
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
     model.fit(**data, epochs=EPOCHS, callbacks=[*own_callbacks, *callbacks, clock], verbose=0)
-    return (starts[-1] - starts[2]) / (EPOCHS - 1)
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
 
 
 def xprof_verdict(report):
@@ -50,7 +48,9 @@ def try_out(index):
         report = monitor.report
         theirs = xprof_verdict(report)
         if fixed := report.advice and run.following(report.advice[0]):
+            free_iterators_on_threads()
             after = fixed.set_up()
+            epoch_seconds(after)  # `fuse_steps` settles on a loop.
             # Each gain has a prediction of its own, since the machine's speed drifts.
             for _ in range(ROUNDS):
                 # XLA keeps what it compiled, so that run must start anew.

@@ -1,9 +1,9 @@
-"""Measures what `fuse_steps` would gain, by running fused steps and then undoing them."""
+"""Measures how fast steps could be, by running some on a ready batch and then undoing them."""
 
 import itertools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import median
 from time import perf_counter
@@ -18,39 +18,69 @@ from keras_perfkit._notices import PerfkitWarning
 from keras_perfkit.data.reading import without_optionals
 from keras_perfkit.fusion.cursors import Stack, StackCursor
 from keras_perfkit.fusion.fused_function import FusedFunction
+from keras_perfkit.fusion.passes import untuned
 from keras_perfkit.fusion.stacking import stacked
 from keras_perfkit.training.chunks import Chunk
+from keras_perfkit.training.logs import as_floats
 
 _STEPS = 64
 _SECONDS_TIMED = 0.25
 _MOST_BYTES_COPIED = 256 * 2**20
-# Ops whose whole effect is on variables, or on a stream of random numbers that is the trial's own.
-_CAN_BE_UNDONE = re.compile(
+_ACTS_ON_VARIABLES_ALONE = re.compile(
     r".*VariableOp|VariableShape|Resource(Gather|Scatter|Apply|SparseApply).*|While|If|Assert|"
-    r"StatefulPartitionedCall|LookupTable(Find|Size).*|Random.*|Cudnn.*"
+    r"StatefulPartitionedCall|LookupTable(Find|Size).*"
 )
+# Their streams cannot be wound back, but a function that is traced anew has its own.
+_DRAWS_FROM_A_STREAM = re.compile(r"Random.*|Cudnn.*")
 
 
 def time_fused_step(model: keras.Model, epoch_iterator: Any, batch: Any) -> float | None:
     """Milliseconds a step, with input that is free. None if the steps could not be undone."""
-    step = tf.function(lambda: model.train_step(without_optionals(batch))).get_concrete_function()
-    if not all(map(_CAN_BE_UNDONE.fullmatch, filter(_compat.is_stateful_op, op_types(step)))):
+    variables = _all_that_changes(model, batch, may_draw=True)
+    if variables is None:
         return None
-    if _writes_without_reading(step):
-        return None
-    if sum(v.shape.num_elements() * v.dtype.size for v in step.variables) > _MOST_BYTES_COPIED:
-        return None
-    source = _endless(batch, epoch_iterator)
+    is_stacked = stacked(epoch_iterator, _STEPS) is not None
+    source = (_endless_stacks if is_stacked else _endless_batches)(batch, epoch_iterator)
     function = FusedFunction(model, "train", "auto")
-    times: list[float] = []
-    with _restoring(step.variables), warnings.catch_warnings():
+    with _restoring(variables), warnings.catch_warnings():
         warnings.simplefilter("ignore", PerfkitWarning)
         function(Chunk(source, 4))
-        while len(times) < 3 or sum(times) < _SECONDS_TIMED:
-            started_at = perf_counter()
-            function(Chunk(source, _STEPS))
-            times.append(perf_counter() - started_at)
-    return 1000 * median(times) / _STEPS
+        return _median_ms(lambda: function(Chunk(source, _STEPS))) / _STEPS
+
+
+def time_plain_step(model: keras.Model, epoch_iterator: Any, batch: Any) -> float | None:
+    """The same for the model's own train function, which needs no further compiling."""
+    variables = _all_that_changes(model, batch, may_draw=False)
+    if variables is None:
+        return None
+    source = _endless_batches(batch, epoch_iterator)
+    with _restoring(variables):
+        model.train_function(source)
+        ms = _median_ms(lambda: as_floats(model.train_function(source)))
+    return ms / int(model.steps_per_execution)
+
+
+def _all_that_changes(model: keras.Model, batch: Any, may_draw: bool) -> list[Any] | None:
+    """The variables to restore after some steps; None if that would not undo them."""
+    step = tf.function(lambda: model.train_step(without_optionals(batch))).get_concrete_function()
+    for op in filter(_compat.is_stateful_op, op_types(step)):
+        is_own_stream = may_draw and _DRAWS_FROM_A_STREAM.fullmatch(op)
+        if not (is_own_stream or _ACTS_ON_VARIABLES_ALONE.fullmatch(op)):
+            return None
+    # The model's own function also trains the layers that were frozen after it was traced.
+    slots = [each.value for each in model.optimizer.variables] if model.optimizer else []
+    variables = list({id(each): each for each in (*step.variables, *slots)}.values())
+    size = sum(each.shape.num_elements() * each.dtype.size for each in variables)
+    return None if size > _MOST_BYTES_COPIED or _writes_without_reading(step) else variables
+
+
+def _median_ms(call: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < _SECONDS_TIMED:
+        started_at = perf_counter()
+        call()
+        times.append(perf_counter() - started_at)
+    return 1000 * median(times)
 
 
 def batch_of_zeros(spec: Any, batch_size: int) -> Any:
@@ -73,12 +103,14 @@ def _writes_without_reading(step: Any) -> bool:
     )
 
 
-def _endless(batch: Any, epoch_iterator: Any) -> Any:
-    """The batch over and over, in the way that the real data would be read."""
+def _endless_batches(batch: Any, epoch_iterator: Any) -> Any:
     spec = _compat.epoch_data(epoch_iterator).element_spec
-    if stacked(epoch_iterator, _STEPS) is None:
-        variant = tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(batch).repeat())
-        return iter(tf.data.experimental.from_variant(variant, spec).prefetch(2))
+    variant = tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(batch).repeat())
+    return iter(untuned(tf.data.experimental.from_variant(variant, spec).prefetch(2)))
+
+
+def _endless_stacks(batch: Any, epoch_iterator: Any) -> StackCursor:
+    spec = _compat.epoch_data(epoch_iterator).element_spec
     tensors = [tf.stack([each] * _STEPS) for each in tf.nest.flatten(batch)]
     stack = Stack(tensors, [(_STEPS, (None,) * len(tensors))], _STEPS)
     return StackCursor(itertools.repeat(stack), spec)

@@ -53,6 +53,7 @@ def _with_our_speed_ups(found: Circumstances, run: FitRun) -> Circumstances:
         is_fused=is_fused,
         # On a CPU, a loop over convolutions is no faster than single calls.
         may_fuse=is_fusable and not is_fused and not convolves_on_cpu(model),
+        may_repeat_steps=is_fusable and not is_fused and not run.skips_metrics,
         may_skip_metrics=_compat.compiled_metrics(model) is not None and not run.skips_metrics,
         shapes_may_vary=shapes_may_vary(batch_spec(run)),
     )

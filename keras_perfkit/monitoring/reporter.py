@@ -1,16 +1,16 @@
 """Keeps the report of a `fit` on disk while it runs, and completes it when it ends."""
 
-import dataclasses
 from collections.abc import Callable
 from datetime import datetime
 from time import perf_counter
 
 from keras_perfkit import backends
-from keras_perfkit._notices import describe, warn
+from keras_perfkit._notices import describe
 from keras_perfkit.backends.environment import read_environment
 from keras_perfkit.findings import Findings
 from keras_perfkit.memory.watcher import MemoryWatcher
 from keras_perfkit.monitoring.circumstances import batch_spec, circumstances_of
+from keras_perfkit.monitoring.trials import with_a_trial
 from keras_perfkit.profiling.schedule import Schedule
 from keras_perfkit.profiling.session import Capture
 from keras_perfkit.profiling.windows import WindowTracer
@@ -27,8 +27,6 @@ from keras_perfkit.training.timeline import Timeline
 
 # A kill gives no notice, so a draft is written at growing intervals between these.
 _DRAFT_SECONDS = (5.0, 120.0)
-# A trial runs a few hundred steps.
-_LONGEST_STEP_TRIED_MS = 25.0
 
 
 class Reporter(Observer):
@@ -46,13 +44,13 @@ class Reporter(Observer):
         folder: RunFolder,
         schedule: Schedule,
         findings: Findings | None,
-        tries_fusing: bool,
+        tries_steps: bool,
         deliver: Callable[[Report, str | None], None],
     ) -> None:
         self._run = run
         self._folder = folder
         self._findings = findings
-        self._tries_fusing = tries_fusing
+        self._tries_steps = tries_steps
         self._deliver = deliver
         self._started_at = datetime.now().astimezone().isoformat(timespec="seconds")
         self._traces_in_draft = 0
@@ -81,8 +79,8 @@ class Reporter(Observer):
 
     def fit_ended(self, error: BaseException | None) -> None:
         evidence = self._evidence()
-        if error is None and self._is_worth_a_trial(evidence):
-            evidence = dataclasses.replace(evidence, fused_step_ms=self._try_fusing())
+        if error is None and self._tries_steps:
+            evidence = with_a_trial(evidence, self._run, self._batches)
         report, saved_in = self._report(evidence, error, is_final=True), None
         try:
             with self._folder.writing():
@@ -104,30 +102,6 @@ class Reporter(Observer):
             trace=next(reversed(self._tracer.summaries), None),
             steps_per_call=self._clock.most_steps_per_execution,
         )
-
-    def _is_worth_a_trial(self, evidence: Evidence) -> bool:
-        """It costs about one warm-up, which should not be the most of a short run."""
-        return bool(
-            self._tries_fusing
-            and evidence.circumstances.may_fuse
-            and evidence.run.total >= 2 * evidence.run.warm_up + evidence.run.monitoring
-            and evidence.times
-            and evidence.times.call_ms <= _LONGEST_STEP_TRIED_MS
-            and diagnose(evidence).verdict == "overhead-bound"
-        )
-
-    def _try_fusing(self) -> float | None:
-        from keras_perfkit.fusion.trial import batch_of_zeros, time_fused_step
-
-        batch = self._batches.first_batch
-        if batch is None:
-            batch = batch_of_zeros(batch_spec(self._run), self._batches.batch_size)
-        try:
-            if batch is not None:
-                return time_fused_step(self._run.model, self._run.epoch_iterator, batch)
-        except Exception as error:
-            warn(f"Trying `fuse_steps` failed ({describe(error)}), so its gain is an estimate.")
-        return None
 
     def _report(self, evidence: Evidence, error: BaseException | None, is_final: bool) -> Report:
         return Report(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from keras_perfkit.records.diagnosis import Advice, StepSplit
-from keras_perfkit.records.timing import SteadyTimes
+from keras_perfkit.records.timing import CallbackCost, SteadyTimes
 from keras_perfkit.report.evidence import READY_FETCH_MS, Evidence
 
 _GAIN_WORTH_A_LINE = 1.08
@@ -59,7 +59,7 @@ def next_steps(
     by_verdict = {
         "input-bound": _for_input(evidence, times, split),
         "overhead-bound": _for_overhead(evidence, times, split),
-        "callback-bound": _for_callbacks(times, split),
+        "callback-bound": _for_callbacks(evidence, times, split),
         "compute-bound": _for_compute(evidence, split),
     }
     steps = [
@@ -95,6 +95,9 @@ def fusing(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Advice |
         return None
     # The pipeline's work hides behind slow steps, and becomes the limit for fast ones.
     hidden = 0.0 if evidence.window_met_a_filling_cache else trace.pipeline_ms
+    if setup.data_kind != "tf.data":
+        # A Python loader's time includes its waits for the GIL, which fused steps leave free.
+        hidden = max(hidden - trace.median_overhead_ms, 0)
     hidden -= min(hidden, READY_FETCH_MS) * _PROFILERS_SHARE_OF_A_QUICK_PIPELINE
     loading, epoch_change = max(hidden, split.input_ms), times.epoch_change_ms
     if setup.data_kind == "arrays":
@@ -113,12 +116,21 @@ def fusing(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Advice |
     )
 
 
+def without_waiting(evidence: Evidence, split: StepSplit) -> float:
+    return split.speed_up_without(split.input_ms * evidence.cost_of_a_wait)
+
+
+def without_hook(evidence: Evidence, split: StepSplit, hook: CallbackCost) -> float:
+    cost = evidence.cost_of_a_wait if hook.is_in_a_step else 1
+    return split.speed_up_without(hook.ms_per_step * cost)
+
+
 def epochs_start_slowly(times: SteadyTimes, split: StepSplit) -> bool:
     return times.epoch_change_ms > split.overhead_ms / 2
 
 
 def _for_input(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Iterator[Advice]:
-    setup, gain = evidence.circumstances, split.speed_up_without(split.input_ms)
+    setup, gain = evidence.circumstances, without_waiting(evidence, split)
     workers = min(math.ceil(1.5 * gain) + 1, _MOST_WORKERS)
     if setup.data_kind == "PyDataset":
         yield Advice(
@@ -220,7 +232,7 @@ def _convolves_on_cpu(evidence: Evidence) -> bool:
     return not evidence.circumstances.has_gpu and any(op.name == "convolution" for op in ops)
 
 
-def _for_callbacks(times: SteadyTimes, split: StepSplit) -> Iterator[Advice]:
+def _for_callbacks(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Iterator[Advice]:
     for hook in times.callbacks:
         counter, period = ("batch", 100) if "batch" in hook.hook else ("epoch", 10)
         arguments, count = f"self, {counter}, logs=None", counter
@@ -231,7 +243,7 @@ def _for_callbacks(times: SteadyTimes, split: StepSplit) -> Iterator[Advice]:
         yield Advice(
             f"Remove {hook.name}, or do its work less often.",
             f"{code}\n        return",
-            split.speed_up_without(hook.ms_per_step),
+            without_hook(evidence, split, hook),
         )
 
 

@@ -19,6 +19,8 @@ _MOST_LOADER_SHARE = 0.6
 # Half of a machine's cores are usually the second threads of the others.
 _CROWDED_CPU_SHARE = 0.5
 _SLOWED_BY_FILLING = 1.3
+# A step that is slowed by more than this many times the wait has another cause.
+_MOST_SLOWED_BY_A_WAIT = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,7 @@ class Circumstances:
         may_cache: The pipeline loads, and has no cache, endless source or random numbers.
         cache_goes_before: The first stage that shuffles or repeats.
         may_fuse: `fuse_steps` is not in use, and would run this `fit`.
+        may_repeat_steps: The train function is Keras's own graph, on one device.
         may_skip_metrics: There are compiled metrics, and they are computed on every step.
     """
 
@@ -39,6 +42,7 @@ class Circumstances:
     cache_goes_before: str | None = None
     is_fused: bool = False
     may_fuse: bool = True
+    may_repeat_steps: bool = False
     may_be_traced: bool = True
     may_skip_metrics: bool = False
     uses_xla: bool = False
@@ -57,7 +61,7 @@ class Circumstances:
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """`fused_step_ms` is the result of trying `fuse_steps`, if that was done."""
+    """`fused_step_ms` and `plain_step_ms` are of steps tried back to back on a ready batch."""
 
     circumstances: Circumstances
     times: SteadyTimes | None
@@ -66,6 +70,7 @@ class Evidence:
     trace: TraceSummary | None
     steps_per_call: int = 1
     fused_step_ms: float | None = None
+    plain_step_ms: float | None = None
 
     @property
     def steady_trace(self) -> TraceSummary | None:
@@ -91,6 +96,20 @@ class Evidence:
             callbacks_ms=sum((each.ms_per_step for each in times.callbacks), 0.0),
             validation_ms=times.validation_ms,
         )
+
+    @property
+    def cost_of_a_wait(self) -> float:
+        """The time lost for each unit spent waiting between steps.
+
+        The step that follows finds its threads asleep and its caches cold, and is slower for it.
+        Under 1, the trace made too much of the cores that the loader takes.
+        """
+        times, split = self.times, self.split
+        if not (times and split and self.plain_step_ms):
+            return 1.0
+        waits = split.input_ms + sum(c.ms_per_step for c in times.callbacks if c.is_in_a_step)
+        slowed_by = split.compute_ms + split.overhead_ms - times.loop_ms - self.plain_step_ms
+        return 1 + slowed_by / waits if -waits < slowed_by < _MOST_SLOWED_BY_A_WAIT * waits else 1.0
 
     @property
     def window_met_a_filling_cache(self) -> bool:

@@ -135,6 +135,10 @@ def _loss(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis
     if epochs_start_slowly and evidence.circumstances.data_kind != "arrays":
         fused = None  # Fused steps shorten the start of an epoch only for arrays.
     headroom = fused.gain if fused else split.speed_up_without(ms)
+    if verdict == "input-bound":
+        headroom = advice.without_waiting(evidence, split)
+    elif verdict == "callback-bound":
+        headroom = advice.without_hook(evidence, split, times.callbacks[0])
     return Diagnosis(verdict, headroom, reason + _on_validation(split), steps)
 
 

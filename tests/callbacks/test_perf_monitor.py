@@ -8,7 +8,6 @@ import tensorflow as tf
 from support import (
     Batches,
     RaiseAt,
-    assert_same_weights,
     dataset,
     fit,
     run_python,
@@ -18,7 +17,6 @@ from support import (
 
 import keras_perfkit as kp
 from keras_perfkit.callbacks import PerfMonitor
-from keras_perfkit.monitoring.reporter import Reporter
 
 
 def test_writes_a_report_and_prints_a_summary(tmp_path, capsys):
@@ -137,46 +135,6 @@ def test_a_slow_start_of_each_epoch_is_not_called_dispatch(tmp_path):
 def test_too_few_steps_are_inconclusive(tmp_path):
     report = diagnosed(tmp_path, tiny_model(), dataset(60))
     assert (report.verdict, report.headroom, report.advice) == ("inconclusive", None, ())
-
-
-@pytest.mark.parametrize("steps_per_execution", [1, 2])
-def test_trial_of_fusing_leaves_no_mark(steps_per_execution, tmp_path, monkeypatch):
-    monkeypatch.setattr(Reporter, "_is_worth_a_trial", lambda self, evidence: True)
-    hidden = (keras.layers.BatchNormalization, lambda: keras.layers.Dropout(0.3))
-    options = {"optimizer": "adam", "metrics": ["mae"], "steps_per_execution": steps_per_execution}
-    model, plain = tiny_model(*hidden, **options), tiny_model(*hidden, **options)
-    report = diagnosed(tmp_path, model, dataset(), epochs=2)
-    fit(plain, dataset(), epochs=2)
-    assert [each.is_measured for each in report.advice if "fuse_steps" in each.code] == [True]
-    assert model.get_metrics_result() == plain.get_metrics_result()
-    assert fit(model, dataset()) == fit(plain, dataset())
-    assert_same_weights(model, plain, atol=0)
-
-
-def test_no_trial_of_a_step_with_effects_outside_its_variables(tmp_path, monkeypatch):
-    monkeypatch.setattr(Reporter, "_is_worth_a_trial", lambda self, evidence: True)
-    calls = []
-
-    class Counting(keras.Model):
-        def train_step(self, data):
-            tf.numpy_function(lambda: calls.append(1), [], [])
-            return super().train_step(data)
-
-    report = diagnosed(tmp_path, tiny_model(model_class=Counting), dataset(), epochs=2)
-    assert (len(calls), any(each.is_measured for each in report.advice)) == (40, False)
-
-
-def test_no_trial_changes_a_variable_that_is_only_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(Reporter, "_is_worth_a_trial", lambda self, evidence: True)
-    steps = tf.Variable(0)
-
-    class Counting(keras.Model):
-        def train_step(self, data):
-            steps.assign_add(1, read_value=False)
-            return super().train_step(data)
-
-    diagnosed(tmp_path, tiny_model(model_class=Counting), dataset(), epochs=2)
-    assert int(steps) == 40
 
 
 def test_killed_run_leaves_a_draft(tmp_path):

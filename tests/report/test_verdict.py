@@ -150,3 +150,17 @@ def test_advice_fits_the_set_up():
     assert "fuse_steps" not in codes(evidence(overhead=20, may_fuse=False))
     assert "PeriodicMetrics" in codes(evidence(may_skip_metrics=True))
     assert "PeriodicMetrics" not in codes(evidence())
+
+
+@pytest.mark.parametrize(("plain_ms", "headroom"), [(None, 4), (1, 8), (4, 2), (9, 4)])
+def test_headroom_counts_what_a_wait_adds_to_the_next_step(plain_ms, headroom):
+    found = dataclasses.replace(evidence(wait=6, compute=1, overhead=1), plain_step_ms=plain_ms)
+    diagnosis = diagnose(found)
+    assert diagnosis.headroom == diagnosis.advice[0].gain == pytest.approx(headroom)
+
+
+@pytest.mark.parametrize(("data_kind", "headroom"), [("tf.data", 4 / 3.45), ("PyDataset", 4)])
+def test_a_python_loaders_wait_for_the_gil_is_no_limit_to_fusing(data_kind, headroom):
+    found = evidence(compute=1, overhead=3, data_kind=data_kind)
+    found = dataclasses.replace(found, trace=dataclasses.replace(found.trace, pipeline_ms=3.5))
+    assert diagnose(found).headroom == pytest.approx(headroom)

@@ -1,0 +1,103 @@
+"""The steps that `PerfMonitor` tries after a `fit` must leave no mark."""
+
+import keras
+import pytest
+import tensorflow as tf
+from support import assert_same_weights, dataset, fit, slow_dataset, tiny_model
+
+from keras_perfkit.callbacks import PerfMonitor
+from keras_perfkit.fusion import trial
+from keras_perfkit.monitoring import trials
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The step time of each trial that ran."""
+    results, measure = [], trial._median_ms
+    monkeypatch.setattr(trial, "_median_ms", lambda call: results.append(measure(call)) or 1.0)
+    return results
+
+
+@pytest.fixture(params=["fused", "plain"])
+def kind(request, monkeypatch):
+    monkeypatch.setattr(trials, "_trial_worth_running", lambda evidence: request.param)
+    return request.param
+
+
+def monitored(folder, model, *callbacks):
+    monitor = PerfMonitor(folder, verbose=False)
+    fit(model, dataset(), *callbacks, monitor, epochs=2)
+    return monitor.report
+
+
+def with_effect(effect):
+    class WithEffect(keras.Model):
+        def train_step(self, data):
+            return super().train_step(effect(data) or data)
+
+    return tiny_model(model_class=WithEffect)
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_a_trial_leaves_no_mark(steps_per_execution, kind, timed, tmp_path):
+    hidden = (keras.layers.BatchNormalization, lambda: keras.layers.Dropout(0.3))
+    options = {"optimizer": "adam", "metrics": ["mae"], "steps_per_execution": steps_per_execution}
+    model, plain = tiny_model(*hidden, **options), tiny_model(*hidden, **options)
+    report = monitored(tmp_path, model)
+    fit(plain, dataset(), epochs=2)
+    assert len(timed) == 1
+    if kind == "fused":
+        assert all(each.is_measured for each in report.advice if "fuse_steps" in each.code)
+    assert model.get_metrics_result() == plain.get_metrics_result()
+    assert fit(model, dataset()) == fit(plain, dataset())
+    assert_same_weights(model, plain, atol=0)
+
+
+def test_a_layer_frozen_during_the_fit_keeps_its_optimizer_state(kind, timed, tmp_path):
+    def freezing(model):
+        return keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: setattr(model.layers[-1], "trainable", False)
+        )
+
+    hidden = (lambda: keras.layers.Dense(4),)
+    model, plain = (tiny_model(*hidden, optimizer="adam") for _ in range(2))
+    monitored(tmp_path, model, freezing(model))
+    fit(plain, dataset(), freezing(plain), epochs=2)
+    assert len(timed) == 1
+    for ours, theirs in zip(model.optimizer.variables, plain.optimizer.variables, strict=True):
+        assert (ours.numpy() == theirs.numpy()).all()
+
+
+def test_no_trial_of_a_step_with_effects_outside_its_variables(kind, timed, tmp_path):
+    calls = []
+
+    def count(data):
+        tf.numpy_function(lambda: calls.append(1), [], [])
+
+    report = monitored(tmp_path, with_effect(count))
+    assert (len(calls), timed, any(each.is_measured for each in report.advice)) == (40, [], False)
+
+
+def test_no_trial_changes_a_variable_that_is_only_written(kind, tmp_path):
+    steps = tf.Variable(0)
+
+    def count(data):
+        steps.assign_add(1, read_value=False)
+
+    monitored(tmp_path, with_effect(count))
+    assert int(steps) == 40
+
+
+def test_no_trial_draws_from_the_models_random_stream(kind, timed, tmp_path):
+    def add_noise(data):
+        return data[0] + tf.random.normal(tf.shape(data[0])), data[1]
+
+    monitored(tmp_path, with_effect(add_noise))
+    assert len(timed) == (kind == "fused")
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_a_run_that_waits_is_tried_without_the_wait(is_allowed, timed, tmp_path):
+    monitor = PerfMonitor(tmp_path, try_fusing=is_allowed, verbose=False)
+    fit(tiny_model(), slow_dataset(0.1, samples=120), monitor)
+    assert (monitor.report.verdict, len(timed)) == ("input-bound", is_allowed)
