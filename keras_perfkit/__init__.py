@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from keras_perfkit.system.configure import configure
     from keras_perfkit.system.sessions import session_config, session_run_options
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "Finding",
     "PerfkitWarning",

@@ -12,6 +12,8 @@ NOTABLE_SHARE = 0.2
 # Every step has some overhead, and every queue some wait.
 _NOTABLE_OVERHEAD_SHARE = 0.4
 _NOTABLE_BRIEF_WAIT_SHARE = 0.5
+# A slow batch hook also slows the step after it, which the clocks count as overhead.
+_WEIGHT_OF_A_BATCH_HOOK = 1.5
 # A short last batch, and a shape relaxed once or twice, are ordinary.
 _ORDINARY_RETRACES = 3
 
@@ -105,12 +107,12 @@ def _recompiles_inside_the_graph(evidence: Evidence) -> bool:
 def _loss(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis | None:
     """The largest of the losses that are large enough to name."""
     total, step = split.training_ms, format_ms(split.training_ms)
-    losses: list[tuple[float, str, str]] = []
+    losses: list[tuple[float, float, str, str]] = []
 
-    def weigh(verdict: str, ms: float, least_share: float, culprit: str) -> None:
+    def weigh(verdict: str, ms: float, least_share: float, culprit: str, weight: float = 1) -> None:
         if ms >= least_share * total:
             reason = f"{culprit} {format_ms(ms)} of each {step} step ({ms / total:.0%})."
-            losses.append((ms, verdict, reason))
+            losses.append((weight * ms, ms, verdict, reason))
 
     wait_share = NOTABLE_SHARE if split.input_ms >= READY_FETCH_MS else _NOTABLE_BRIEF_WAIT_SHARE
     crowding = ", and for the cores that make it," if evidence.loader_share else ""
@@ -120,10 +122,12 @@ def _loss(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis
         overhead = "Starting each epoch, with the loader's work for it, and dispatch take"
     weigh("overhead-bound", split.overhead_ms, _NOTABLE_OVERHEAD_SHARE, overhead)
     for hook in times.callbacks[:1]:
-        weigh("callback-bound", hook.ms_per_step, NOTABLE_SHARE, f"{hook.name}.{hook.hook} takes")
+        culprit = f"{hook.name}.{hook.hook} takes"
+        weight = _WEIGHT_OF_A_BATCH_HOOK if hook.is_in_a_step else 1
+        weigh("callback-bound", hook.ms_per_step, NOTABLE_SHARE, culprit, weight)
     if not losses:
         return None
-    ms, verdict, reason = max(losses)
+    _, ms, verdict, reason = max(losses)
     if evidence.circumstances.may_be_traced and not evidence.steady_trace and ms < split.compute_ms:
         return None  # The larger part is not explained, and a longer run would.
     if ms < _mostly_collectives_ms(evidence):

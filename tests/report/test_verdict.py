@@ -164,3 +164,13 @@ def test_a_python_loaders_wait_for_the_gil_is_no_limit_to_fusing(data_kind, head
     found = evidence(compute=1, overhead=3, data_kind=data_kind)
     found = dataclasses.replace(found, trace=dataclasses.replace(found.trace, pipeline_ms=3.5))
     assert diagnose(found).headroom == pytest.approx(headroom)
+
+
+@pytest.mark.parametrize(
+    ("hook", "verdict"),
+    [("on_train_batch_end", "callback-bound"), ("on_epoch_end", "overhead-bound")],
+)
+def test_a_batch_hook_answers_for_some_of_the_overhead(hook, verdict):
+    found = evidence(compute=1, overhead=6)
+    times = dataclasses.replace(found.times, callbacks=(CallbackCost("Logger", hook, 5),))
+    assert diagnose(dataclasses.replace(found, times=times)).verdict == verdict
