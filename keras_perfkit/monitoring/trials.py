@@ -1,7 +1,7 @@
 """Chooses the trial that would sharpen a finished `fit`'s headroom, and runs it."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from keras_perfkit._notices import describe, warn
 from keras_perfkit.monitoring.circumstances import batch_spec
@@ -18,35 +18,42 @@ def with_a_trial(evidence: Evidence, run: FitRun, batches: BatchWatch) -> Eviden
     kind = _trial_worth_running(evidence)
     if kind is None:
         return evidence
-    ms = _step_ms(run, batches, is_fused=kind == "fused")
+    # Padding makes every batch as large as the largest.
+    batch = batches.largest_batch if kind == "padded" else batches.first_batch
+    ms = _step_ms(run, batch, batches.batch_size, is_fused=kind == "fused")
     if kind == "fused":
         return dataclasses.replace(evidence, fused_step_ms=ms)
     return dataclasses.replace(evidence, plain_step_ms=ms)
 
 
-def _trial_worth_running(evidence: Evidence) -> Literal["fused", "plain"] | None:
-    setup, split = evidence.circumstances, evidence.split
+def _trial_worth_running(evidence: Evidence) -> Literal["fused", "plain", "padded"] | None:
+    setup, split, trace = evidence.circumstances, evidence.split, evidence.trace
     # A trial costs about one warm-up, which should not be the most of a short run.
     is_short = evidence.run.total < 2 * evidence.run.warm_up + evidence.run.monitoring
-    if is_short or not split or split.compute_ms + split.overhead_ms > _LONGEST_STEP_TRIED_MS:
+    if is_short:
         return None
     verdict = diagnose(evidence).verdict
+    if verdict == "retracing":
+        is_quick = trace and trace.compute_share * trace.step_time_ms <= _LONGEST_STEP_TRIED_MS
+        may_pad = evidence.retracing.changing_shapes and setup.may_repeat_steps
+        return "padded" if is_quick and may_pad else None
+    if not split or split.compute_ms + split.overhead_ms > _LONGEST_STEP_TRIED_MS:
+        return None
     if verdict == "overhead-bound" and setup.may_fuse:
         return "fused"
     is_waiting = verdict in ("input-bound", "callback-bound")
     return "plain" if is_waiting and setup.may_repeat_steps else None
 
 
-def _step_ms(run: FitRun, batches: BatchWatch, is_fused: bool) -> float | None:
+def _step_ms(run: FitRun, batch: Any, batch_size: int, is_fused: bool) -> float | None:
     from keras_perfkit.fusion import trial
 
-    batch = batches.first_batch
     if batch is None:
-        batch = trial.batch_of_zeros(batch_spec(run), batches.batch_size)
+        batch = trial.batch_of_zeros(batch_spec(run), batch_size)
     time_step = trial.time_fused_step if is_fused else trial.time_plain_step
     try:
         return None if batch is None else time_step(run.model, run.epoch_iterator, batch)
     except Exception as error:
-        what = "`fuse_steps`" if is_fused else "steps with no wait"
+        what = "`fuse_steps`" if is_fused else "steps on a ready batch"
         warn(f"Trying {what} failed ({describe(error)}), so its gain is an estimate.")
         return None

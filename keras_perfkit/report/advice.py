@@ -15,8 +15,12 @@ _PROFILERS_SHARE_OF_A_QUICK_PIPELINE = 1 / 3
 _MOST_WORKERS = 32
 # Fused steps read arrays directly, which saves most of the time that starting an epoch takes.
 _FUSED_EPOCH_CHANGE_SHARE = 0.3
-# The part of Keras's batch norm time that the fused kernel saves.
-_BATCH_NORM_SAVING = 0.5
+# What `optimize` saves, as a part of batch norm's time. It also drops biases, and ops to dispatch.
+_BATCH_NORM_SAVING = 0.8
+# Keras waits this long for a PyDataset's workers at the end of each epoch.
+_STOPPING_WORKERS_MS = 100.0
+# With workers it also stops prefetching, so a step waits while its batch passes into TensorFlow.
+_PASSING_A_BATCH_MS = 1.0
 _NOTABLE_EPOCH_CHANGE_SHARE = 0.2
 _TUNING = Advice(
     "Search for the fastest threads, oneDNN and XLA settings. It takes a few minutes.",
@@ -117,7 +121,19 @@ def fusing(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Advice |
 
 
 def without_waiting(evidence: Evidence, split: StepSplit) -> float:
-    return split.speed_up_without(split.input_ms * evidence.cost_of_a_wait)
+    waiting = split.input_ms * evidence.cost_of_a_wait
+    return _with_workers(evidence, split) or split.speed_up_without(waiting)
+
+
+def _with_workers(evidence: Evidence, split: StepSplit) -> float | None:
+    """The gain of giving a PyDataset workers; None if there is none to speak of."""
+    setup = evidence.circumstances
+    if setup.data_kind != "PyDataset":
+        return None
+    cost = _STOPPING_WORKERS_MS / (setup.epoch_steps or math.inf)
+    cost += _PASSING_A_BATCH_MS if setup.is_tensorflow else 0
+    gain = split.speed_up_without(split.input_ms * evidence.cost_of_a_wait - cost)
+    return gain if gain >= _GAIN_WORTH_A_LINE else None
 
 
 def without_hook(evidence: Evidence, split: StepSplit, hook: CallbackCost) -> float:
@@ -132,12 +148,15 @@ def epochs_start_slowly(times: SteadyTimes, split: StepSplit) -> bool:
 def _for_input(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Iterator[Advice]:
     setup, gain = evidence.circumstances, without_waiting(evidence, split)
     workers = min(math.ceil(1.5 * gain) + 1, _MOST_WORKERS)
-    if setup.data_kind == "PyDataset":
+    if _with_workers(evidence, split):
         yield Advice(
             "Make several batches at once. For pure Python work, add `use_multiprocessing=True`.",
             f"data.workers = data.max_queue_size = {workers}",
             gain,
         )
+    elif setup.data_kind == "PyDataset":
+        title = "If the data fits in memory, pass arrays. Workers would cost what they save."
+        yield Advice(title, "model.fit(x, y, batch_size=batch_size)", gain)
     elif setup.data_kind == "DataLoader":
         code = f"DataLoader(..., num_workers={workers}, persistent_workers=True)"
         yield Advice("Make several batches at once.", code, gain)

@@ -80,7 +80,7 @@ def _retracing(evidence: Evidence) -> Diagnosis | None:
     traced_ms = trace.step_time_ms * trace.compute_share if trace else 0
     total = run.training + run.retracing + run.validation + run.callbacks
     if seen.count > _ORDINARY_RETRACES and run.retracing >= NOTABLE_SHARE * total:
-        step_ms = times.call_ms if times else traced_ms
+        step_ms = evidence.plain_step_ms or (times.call_ms if times else traced_ms)
         left = total - run.retracing + seen.steps * step_ms / 1000
         headroom = total / left if step_ms else None
         reason = (

@@ -1,5 +1,6 @@
-"""Notes the batches that make a `fit` trace or compile again, and keeps an ordinary one."""
+"""Notes the batches that make a `fit` trace or compile again, and keeps two for trials."""
 
+import math
 from typing import Any
 
 import keras
@@ -18,6 +19,7 @@ class BatchWatch(Observer):
 
     def __init__(self, spec: Any) -> None:
         self.first_batch: Any = None
+        self.largest_batch: Any = None
         self.batch_size = 0
         self._spec = spec
         self._count = self._steps = 0
@@ -33,6 +35,7 @@ class BatchWatch(Observer):
         else:
             self.first_batch = execution.batch
             self.batch_size = execution.samples // len(execution.steps)
+        self.largest_batch = max(self.largest_batch, execution.batch, key=_elements)
         for name, shape in _named_shapes(execution.batch).items():
             sizes = [size or 0 for size in shape]
             known = self._bounds.get(name) or list(zip(sizes, sizes, strict=True))
@@ -55,6 +58,10 @@ class BatchWatch(Observer):
             if any(" to " in size or size == "any" for size in sizes)
         ]
         return Retracing(self._count, self._steps, tuple(changing))
+
+
+def _elements(batch: Any) -> int:
+    return sum(math.prod(size or 0 for size in shape) for shape in _named_shapes(batch).values())
 
 
 def _named_shapes(batch: Any) -> dict[str, list[int | None]]:

@@ -101,3 +101,22 @@ def test_a_run_that_waits_is_tried_without_the_wait(is_allowed, timed, tmp_path)
     monitor = PerfMonitor(tmp_path, try_fusing=is_allowed, verbose=False)
     fit(tiny_model(), slow_dataset(0.1, samples=120), monitor)
     assert (monitor.report.verdict, len(timed)) == ("input-bound", is_allowed)
+
+
+def test_a_run_that_retraces_is_tried_on_its_largest_batch(monkeypatch, tmp_path):
+    tried, time_step = [], trial.time_plain_step
+
+    def noting(model, epoch_iterator, batch):
+        tried.append((batch[0].shape, time_step(model, epoch_iterator, batch) > 0))
+        return 1000.0
+
+    monkeypatch.setattr(trial, "time_plain_step", noting)
+    lengths = tf.data.Dataset.from_tensor_slices([*range(10, 26), *range(1, 10)])
+    data = lengths.map(lambda length: (tf.ones((4, length, 3)), tf.ones((4, 3))))
+    layers = [keras.Input((None, 3)), keras.layers.Dense(3), keras.layers.GlobalMaxPooling1D()]
+    model = keras.Sequential(layers)
+    model.compile("sgd", "mse", jit_compile=True)
+    monitor = PerfMonitor(tmp_path, verbose=False)
+    fit(model, data, monitor)
+    assert (monitor.report.verdict, tried) == ("retracing", [((4, 25, 3), True)])
+    assert monitor.report.headroom < 1

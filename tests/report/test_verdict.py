@@ -57,7 +57,7 @@ def codes(found):
         (evidence(wait=0.1, compute=0.02, overhead=0.08), "overhead-bound", 10),
         (evidence(wait=3, compute=1, overhead=1, data_kind="arrays"), "overhead-bound", 5),
         (evidence(wait=0.06, compute=0.01, overhead=0.01, is_fused=True), "input-bound", 4),
-        (evidence(compute=9, overhead=1), "compute-bound", 1 / 0.73),
+        (evidence(compute=9, overhead=1), "compute-bound", 1 / (1 - 0.8 * 0.54)),
     ],
 )
 def test_verdict_and_headroom(found, verdict, headroom):
@@ -174,3 +174,18 @@ def test_a_batch_hook_answers_for_some_of_the_overhead(hook, verdict):
     found = evidence(compute=1, overhead=6)
     times = dataclasses.replace(found.times, callbacks=(CallbackCost("Logger", hook, 5),))
     assert diagnose(dataclasses.replace(found, times=times)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("setup", "code", "headroom"),
+    [
+        ({}, "data.workers", 10 / 3),
+        ({"epoch_steps": 50}, "data.workers", 10 / 5),
+        ({"epoch_steps": 50, "backend": "PyTorch"}, "data.workers", 10 / 4),
+        ({"epoch_steps": 10}, "model.fit(x, y", 10 / 2),
+    ],
+)
+def test_a_pydatasets_workers_must_pay_for_themselves(setup, code, headroom):
+    found = diagnose(evidence(wait=8, compute=1, data_kind="PyDataset", **setup))
+    assert code in found.advice[0].code
+    assert found.headroom == found.advice[0].gain == pytest.approx(headroom)
