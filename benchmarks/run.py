@@ -28,6 +28,12 @@ def dropout(rounds):
     compare("small MLP, dropout", [*STOCK, "`fuse_steps`"], rounds)
 
 
+def without_onednn(rounds):
+    """Where our rewrite gains least, many rounds show whether it loses."""
+    for workload in ("MobileNetV2", "ResNet50"):
+        compare(workload, ["default Keras", "`optimize`"], 6 * rounds)
+
+
 def monitoring(rounds):
     ways = ["default Keras", "default Keras again", "`PerfMonitor`"]
     compare("small MLP, short epochs", ways, 20 * rounds)
@@ -68,7 +74,8 @@ BENCHMARKS = {
     "lstm": functools.partial(training, "LSTM", FUSED, 0.9),
     "mobilenet": functools.partial(training, "MobileNetV2", CONVOLVING, 0.6),
     "resnet": functools.partial(training, "ResNet50", CONVOLVING, 0.6),
-    **{each.__name__: each for each in (dropout, monitoring, metrics, inference, hub)},
+    **{each.__name__: each for each in (without_onednn, dropout, inference, hub)},
+    **{each.__name__: each for each in (monitoring, metrics)},
     **{name: functools.partial(script, name) for name in ("diagnosis", "tuning", "footprints")},
 }
 

@@ -423,6 +423,25 @@ def profiler_options(host_level: int, python_level: int, device_level: int) -> A
     return tf.profiler.experimental.ProfilerOptions(*levels, delay_ms=_NeverBool(0))
 
 
+def why_tracing_may_crash() -> str | None:
+    """Before 2.22, stopping the profiler writes to freed memory if an event changed threads.
+
+    One does in each collective of a worker that is not the chief, while it asks the chief.
+    """
+    import tensorflow as tf
+
+    if Version(tf.__version__).release >= (2, 22):
+        return None
+    context = _of_tensorflow("eager.context", "context")()
+    chief = private(context, "_collective_leader")
+    if not chief or chief == context.host_address_space():
+        return None
+    return (
+        f"TensorFlow {tf.__version__}'s profiler can crash any worker but the chief, which "
+        "TensorFlow 2.22 mends"
+    )
+
+
 def profiler_is_recording() -> bool:
     """Also when a remote client started it."""
     enabled = _of_tensorflow("profiler.trace", "enabled")  # A flag in older releases.

@@ -53,6 +53,10 @@ class Backend:
         """Gives, for each call of a layer in turn, the scope that its ops get in a trace."""
         return str
 
+    def why_not_to_trace(self) -> str | None:
+        """Of a backend that has a profiler, but cannot safely use it in this process."""
+        return None
+
     def start_profiler(self, folder: str, levels: TracerLevels) -> None:
         raise NotImplementedError
 

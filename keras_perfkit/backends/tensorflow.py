@@ -44,7 +44,12 @@ class TensorFlow(Backend):
         namer: Callable[[str], str] = tf.Graph().unique_name
         return namer
 
+    def why_not_to_trace(self) -> str | None:
+        return _compat.why_tracing_may_crash()
+
     def start_profiler(self, folder: str, levels: TracerLevels) -> None:
+        if reason := self.why_not_to_trace():
+            raise ProfilerBusyError(reason)
         try:
             tf.profiler.experimental.start(folder, _compat.profiler_options(*levels))
         except tf.errors.AlreadyExistsError:

@@ -29,7 +29,7 @@ def circumstances_of(run: FitRun, findings: Findings | None) -> Circumstances:
         may_cache=_would_gain_from_a_cache(stages),
         cache_goes_before=next((s.where for s in stages if s.kind in _AFTER_A_CACHE), None),
         may_fuse=False,
-        may_be_traced=backend.has_profiler,
+        may_be_traced=backend.has_profiler and not backend.why_not_to_trace(),
         uses_xla=bool(model.jit_compile),
         runs_eagerly=runs_eagerly(model),
         epoch_steps=run.epoch_iterator.num_batches,

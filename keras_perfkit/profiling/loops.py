@@ -144,7 +144,7 @@ def profile_steps(
 
 @dataclass
 class ProfiledBlock:
-    """`summary` is set when the block ends. It stays None if another profiler was running."""
+    """`summary` is set when the block ends. It stays None if the profiler could not start."""
 
     run_dir: str
     summary: TraceSummary | None = None

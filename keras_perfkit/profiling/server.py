@@ -74,6 +74,8 @@ def _mark_every_fit() -> None:
     def on_train_begin(callbacks: Any, logs: Any = None) -> None:
         if run := FitRun.of(callbacks.model):
             run.add(_Announcer(run.model))
+        if reason := _compat.why_tracing_may_crash():
+            warn(f"Do not capture a trace of this worker: {reason}.")
         begin(callbacks, logs)
 
     keras.callbacks.CallbackList.on_train_begin = on_train_begin

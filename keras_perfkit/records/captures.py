@@ -7,7 +7,7 @@ from keras_perfkit._tables import Table, Tabular, format_ms
 from keras_perfkit.records.traces import TraceSummary
 
 # Equal workers also reach a collective at slightly different times.
-_NOTABLE_LAG_SHARE = 0.25
+NOTABLE_LAG_SHARE = 0.25
 
 
 def find_straggler(traces: Mapping[str, TraceSummary]) -> tuple[str | None, str]:
@@ -17,10 +17,14 @@ def find_straggler(traces: Mapping[str, TraceSummary]) -> tuple[str | None, str]
         return None, "Fewer than two workers have traced collectives, so they cannot be compared."
     least, *_, most = sorted(stepping, key=lambda name: stepping[name].collective_ms)
     lag_ms = stepping[most].collective_ms - stepping[least].collective_ms
-    if lag_ms >= _NOTABLE_LAG_SHARE * stepping[most].step_time_ms:
-        return least, f"{least} holds the others back, by {format_ms(lag_ms)} a step."
+    if lag_ms >= NOTABLE_LAG_SHARE * stepping[most].step_time_ms:
+        return named_as_straggler(least, lag_ms)
     exchange = format_ms(stepping[least].collective_ms)
     return None, f"No worker holds the others back. Collectives take {exchange} a step."
+
+
+def named_as_straggler(name: str, lag_ms: float) -> tuple[str, str]:
+    return name, f"{name} holds the others back, by {format_ms(lag_ms)} a step."
 
 
 @dataclass(frozen=True, repr=False)

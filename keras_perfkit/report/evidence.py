@@ -58,6 +58,10 @@ class Circumstances:
     def is_tensorflow(self) -> bool:
         return self.backend == "TensorFlow"
 
+    @property
+    def is_untraced_worker(self) -> bool:
+        return self.is_tensorflow and not self.may_be_traced
+
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
@@ -144,6 +148,8 @@ class Evidence:
         # On JAX a fetch overlaps with the step before, so its time is only an upper bound.
         if times and times.fetch_ms is not None and self.circumstances.backend != "JAX":
             return times.fetch_ms
+        if self.circumstances.is_untraced_worker:
+            return 0.0  # It stays in the step's time, so that a callback can still be named.
         if not times or not trace or times.call_ms - (times.fetch_ms or 0) > 2 * trace.step_time_ms:
             return None  # The time goes to something that the window did not meet.
         waiting = trace.input_wait_share * trace.step_time_ms

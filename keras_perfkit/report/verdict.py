@@ -49,6 +49,11 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         )
     if split and evidence.steady_trace:
         return _compute_bound(evidence, times, split)
+    if evidence.circumstances.is_untraced_worker:
+        return _inconclusive(
+            "No callback holds this worker back. Telling more takes a trace, which is safe on a "
+            "worker other than the chief from TensorFlow 2.22 on."
+        )
     if split and not evidence.circumstances.may_be_traced:
         return _inconclusive(
             f"The train step itself takes {split.compute_ms / split.training_ms:.0%} of the time, "

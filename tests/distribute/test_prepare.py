@@ -4,6 +4,7 @@ import sys
 import keras
 import pytest
 import tensorflow as tf
+from packaging.version import Version
 from support import ROOT, run_python, tiny_model
 
 import keras_perfkit as kp
@@ -72,3 +73,5 @@ def test_examples(example, expected, tmp_path, monkeypatch):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and "No trace" not in done.stdout, done.stdout + done.stderr
     assert [each for each in expected if each not in done.stdout] == [], done.stdout
+    is_unsafe = example == "two_workers" and Version(tf.__version__).release < (2, 22)
+    assert done.stderr.count("can crash any worker but the chief") == is_unsafe

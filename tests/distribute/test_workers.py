@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
+import tensorflow as tf
+from packaging.version import Version
 from support import free_ports, running_python, xprof_steps
 
 import keras_perfkit as kp
@@ -61,6 +63,7 @@ def merged(log_dir, capsys):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.skipif(Version(tf.__version__).release < (2, 22), reason="only the chief is traced")
 def test_the_job(job, capsys, tmp_path):
     """One test, so that the job runs once however the tests are shared out."""
     check_each_worker_has_its_files(job)
@@ -91,6 +94,10 @@ def check_the_straggler_is_named(job, capsys, tmp_path):
     page = (tmp_path / "job.html").read_text()
     for shown in (capsys.readouterr().out, page):
         assert "worker_1 holds the others back" in shown and "Slow.on_train_batch_end" in shown
+    untraced = shutil.copytree(job.logs / "slowed", tmp_path / "untraced")
+    (file,) = untraced.glob("*-worker_1/report.json")
+    dataclasses.replace(kp.Report.load(file), traces=()).save(file)
+    assert merged(untraced, capsys)["straggler"] == "worker_1"
 
 
 def check_a_kill_loses_nothing(job, capsys):

@@ -189,3 +189,11 @@ def test_a_pydatasets_workers_must_pay_for_themselves(setup, code, headroom):
     found = diagnose(evidence(wait=8, compute=1, data_kind="PyDataset", **setup))
     assert code in found.advice[0].code
     assert found.headroom == found.advice[0].gain == pytest.approx(headroom)
+
+
+@pytest.mark.parametrize(("hook", "verdict"), [(0, "inconclusive"), (5, "callback-bound")])
+def test_a_worker_that_may_not_be_traced_can_still_name_a_callback(hook, verdict):
+    found = evidence(hook=hook, may_be_traced=False)
+    times = dataclasses.replace(found.times, fetch_ms=None)
+    diagnosis = diagnose(dataclasses.replace(found, times=times, trace=None))
+    assert (diagnosis.verdict, "TensorFlow 2.22" in diagnosis.reason) == (verdict, not hook)
