@@ -14,6 +14,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from keras_perfkit._tables import format_ms
+
 WARM_UP_EPOCHS = 2
 
 
@@ -101,7 +103,7 @@ def compare(workload, ways, rounds, onednn=(False,), sources=("tf.data",), duels
         cells = [
             speed_up(times[way], times[ways[0]])
             if way != ways[0]
-            else f"{1000 * statistics.median(times[way]):.3g} ms a step"
+            else f"{format_ms(1000 * statistics.median(times[way]))} a step"
             for times in columns.values()
         ]
         costs = [f"{contender.warm_up_seconds:.1f} s", f"{contender.peak_mib:,.0f} MiB"]

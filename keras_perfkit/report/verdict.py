@@ -87,7 +87,9 @@ def _retracing(evidence: Evidence) -> Diagnosis | None:
     if seen.count > _ORDINARY_RETRACES and run.retracing >= NOTABLE_SHARE * total:
         step_ms = evidence.plain_step_ms or (times.call_ms if times else traced_ms)
         left = total - run.retracing + seen.steps * step_ms / 1000
-        headroom = total / left if step_ms else None
+        # The changes of epoch stay, but TensorFlow's pause in them is no longer than the epoch.
+        between = min(run.other, left)
+        headroom = (total + between) / (left + between) if step_ms else None
         reason = (
             f"The train step was traced or compiled again {seen.count:,} times, which took "
             f"{run.retracing / total:.0%} of the training time. {cause}"
