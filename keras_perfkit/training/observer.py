@@ -1,6 +1,7 @@
 """What a measuring tool is told about a `fit`."""
 
 from time import perf_counter
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from keras_perfkit._notices import describe, warn
@@ -54,11 +55,14 @@ class Observer:
         """Values to add to the logs of the epoch that is ending."""
         return {}
 
+    def release_profiler(self, event: str | None) -> None:
+        """A custom loop has stopped, and may never go on."""
+
     def fit_ended(self, error: BaseException | None) -> None:
         """Called exactly once, also after a crash and on a retired observer."""
 
 
-_EVENTS = ("epoch_begins", "execution_begins", "execution_ended", "epoch_logs", "fit_ended")
+_EVENTS = tuple(name for name, value in vars(Observer).items() if isinstance(value, FunctionType))
 
 
 class Observers:
