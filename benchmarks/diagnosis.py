@@ -19,7 +19,7 @@ from xprof.convert.raw_to_tool_data import xspace_to_tool_data
 import keras_perfkit as kp
 
 EPOCHS = 4
-ROUNDS = 3
+ROUNDS = 7
 
 
 def epoch_seconds(set_up, *callbacks):
@@ -53,9 +53,14 @@ def try_out(index):
             epoch_seconds(after)  # `fuse_steps` settles on a loop.
             # Each gain has a prediction of its own, since the machine's speed drifts.
             for _ in range(ROUNDS):
-                # XLA keeps what it compiled, so that run must start anew.
-                before = run.set_up() if run.expected == "retracing" else before
-                gain = epoch_seconds(before, monitor) / epoch_seconds(after)
+                if run.expected == "retracing":
+                    # XLA keeps what it compiled, so this run starts anew. It is timed alone,
+                    # because the monitor goes on tracing it in search of steady steps.
+                    epoch_seconds(run.set_up(), monitor)
+                    slow = epoch_seconds(run.set_up())
+                else:
+                    slow = epoch_seconds(before, monitor)
+                gain = slow / epoch_seconds(after)
                 rounds.append((monitor.report.headroom or 1.0, gain))
     return report, theirs, rounds
 

@@ -100,6 +100,7 @@ class Reporter(Observer):
             run=self._timekeeper.run_split(),
             retracing=self._batches.retracing(),
             trace=next(reversed(self._tracer.summaries), None),
+            epoch_change_seconds=self._timekeeper.epoch_change_seconds,
             steps_per_call=self._clock.most_steps_per_execution,
         )
 

@@ -88,7 +88,7 @@ def _retracing(evidence: Evidence) -> Diagnosis | None:
         step_ms = evidence.plain_step_ms or (times.call_ms if times else traced_ms)
         left = total - run.retracing + seen.steps * step_ms / 1000
         # The changes of epoch stay, but TensorFlow's pause in them is no longer than the epoch.
-        between = min(run.other, left)
+        between = min(evidence.epoch_change_seconds, left)
         headroom = (total + between) / (left + between) if step_ms else None
         reason = (
             f"The train step was traced or compiled again {seen.count:,} times, which took "

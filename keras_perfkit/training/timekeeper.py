@@ -87,6 +87,11 @@ class Timekeeper(Observer):
             cpu_share=min(period["cpu"] / period["wall"] / cpu.usable_cores(), 1.0),
         )
 
+    @property
+    def epoch_change_seconds(self) -> float:
+        """In the whole `fit`, without what happens only once."""
+        return self._least_epoch_change * self._epochs
+
     def run_split(self) -> RunSplit:
         whole = self._totals() - self._at_start
         parts = {

@@ -17,6 +17,8 @@ from support import (
 
 import keras_perfkit as kp
 from keras_perfkit.callbacks import PerfMonitor
+from keras_perfkit.monitoring import reporter
+from keras_perfkit.report.verdict import diagnose
 
 
 def test_writes_a_report_and_prints_a_summary(tmp_path, capsys):
@@ -122,14 +124,17 @@ def test_names_the_changing_shape(steps_per_execution, tmp_path):
     assert report.headroom > 2
 
 
-def test_a_slow_start_of_each_epoch_is_not_called_dispatch(tmp_path):
+def test_a_slow_start_of_each_epoch_is_not_called_dispatch(monkeypatch, tmp_path):
     class Reshuffling(Batches):
         def on_epoch_begin(self):
             time.sleep(0.4)
 
+    weighed = []
+    monkeypatch.setattr(reporter, "diagnose", lambda each: weighed.append(each) or diagnose(each))
     monitor = kp.callbacks.PerfMonitor(tmp_path, try_fusing=False, verbose=False)
     fit(tiny_model(), Reshuffling(80), monitor, epochs=3)
     assert monitor.report.reason.startswith("Starting each epoch")
+    assert weighed[-1].epoch_change_seconds >= 3 * 0.4
 
 
 def test_too_few_steps_are_inconclusive(tmp_path):
