@@ -109,7 +109,7 @@ class Run:
     def following(self, advice):
         """This run, changed as the advice says; None if there is no recipe for it here."""
         code = advice.code
-        for text, changes in {
+        recipes = {
             "run_eagerly=False": {"options": {}, "is_fused": True},
             "padded_batch": {"is_padded": True},
             ".cache()": {"is_cached": True},
@@ -118,10 +118,9 @@ class Run:
             "kp.fuse_steps": {"is_fused": True},
             "kp.optimize": {"is_optimized": True},
             "PeriodicMetrics": {"skips_metrics": True},
-        }.items():
-            if text in code:
-                return dataclasses.replace(self, **changes)
-        return None
+        }
+        changes = dict(pair for text in recipes if text in code for pair in recipes[text].items())
+        return dataclasses.replace(self, **changes) if changes else None
 
     def set_up(self):
         """The compiled model, the arguments of `fit`, and its callbacks."""
@@ -204,6 +203,7 @@ RUNS = [
     Run("overhead-bound", "small MLP", "PyDataset"),
     Run("overhead-bound", "small MLP", "arrays", options={"jit_compile": True}),
     Run("overhead-bound", "LSTM", "arrays"),
+    Run("overhead-bound", "LSTM", "PyDataset", 0.002),
     Run("callback-bound", "small MLP", "arrays", steps=128, callback=lambda: SlowLogger(0.005)),
     Run("callback-bound", "CNN", "tf.data", callback=lambda: SlowLogger(0.03)),
     Run("callback-bound", "LSTM", "generator", callback=lambda: SlowLogger(0.3, period=32)),

@@ -21,7 +21,12 @@ _BATCH_NORM_SAVING = 0.8
 _STOPPING_WORKERS_MS = 100.0
 # With workers it also stops prefetching, so a step waits while its batch passes into TensorFlow.
 _PASSING_A_BATCH_MS = 1.0
+# A loader must be this much slower than its workers would be, since both times are rough.
+_WORTH_WORKERS = 1.25
+# The rest of a step's overhead is TensorFlow's dispatch, which leaves the GIL free.
+_MOST_GIL_MS = 1.0
 _NOTABLE_EPOCH_CHANGE_SHARE = 0.2
+_PURE_PYTHON = "For pure Python work, add `use_multiprocessing=True`."
 _TUNING = Advice(
     "Search for the fastest threads, oneDNN and XLA settings. It takes a few minutes.",
     "kp.tuner.SpeedTuner(build_model).search(data)",
@@ -93,31 +98,44 @@ def against_retracing(evidence: Evidence, gain: float | None) -> tuple[Advice, .
     return (padding, Advice(title, code)) if evidence.circumstances.uses_xla else (padding,)
 
 
-def fusing(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Advice | None:
-    setup, trace = evidence.circumstances, evidence.steady_trace
-    if not setup.may_fuse or not trace:
-        return None
-    # The pipeline's work hides behind slow steps, and becomes the limit for fast ones.
-    hidden = 0.0 if evidence.window_met_a_filling_cache else trace.pipeline_ms
-    if setup.data_kind != "tf.data":
+def background_loading_ms(evidence: Evidence) -> float:
+    """The loader's work, which hides behind slow steps and becomes the limit for fast ones."""
+    kind, trace = evidence.circumstances.data_kind, evidence.steady_trace
+    if not trace or kind == "arrays" or evidence.window_met_a_filling_cache:
+        return 0.0
+    hidden = trace.pipeline_ms
+    if kind != "tf.data":
         # A Python loader's time includes its waits for the GIL, which fused steps leave free.
-        hidden = max(hidden - trace.median_overhead_ms, 0)
-    hidden -= min(hidden, READY_FETCH_MS) * _PROFILERS_SHARE_OF_A_QUICK_PIPELINE
-    loading, epoch_change = max(hidden, split.input_ms), times.epoch_change_ms
+        hidden = max(hidden - min(trace.median_overhead_ms, _MOST_GIL_MS), 0)
+    return hidden - min(hidden, READY_FETCH_MS) * _PROFILERS_SHARE_OF_A_QUICK_PIPELINE
+
+
+def fusing(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Advice | None:
+    setup = evidence.circumstances
+    if not setup.may_fuse or not evidence.steady_trace:
+        return None
+    title = (
+        f"Run {_FUSED_STEPS} steps in each compiled call. Batch callbacks then fire once a call."
+    )
+    code = "kp.fuse_steps(model)  # after compile"
+    loading = max(background_loading_ms(evidence), split.input_ms)
+    epoch_change, step = times.epoch_change_ms, evidence.fused_step_ms or split.compute_ms
+    with_workers = step + _cost_of_workers_ms(evidence)
     if setup.data_kind == "arrays":
-        loading, epoch_change = 0.0, _FUSED_EPOCH_CHANGE_SHARE * epoch_change
-    step = max(evidence.fused_step_ms or split.compute_ms, loading) + epoch_change
+        epoch_change *= _FUSED_EPOCH_CHANGE_SHARE
+    elif "pydataset-one-worker" in setup.rules_broken and loading > _WORTH_WORKERS * with_workers:
+        title += f" One worker could not keep up with them. {_PURE_PYTHON}"
+        code += f"\ndata.workers = data.max_queue_size = {_workers_for(loading / with_workers)}"
+        step = with_workers
+    else:
+        step = max(step, loading)
     calls_saved = 1 - min(evidence.steps_per_call / _FUSED_STEPS, 1)
     hooks = sum(each.ms_per_step for each in times.callbacks if each.is_in_a_step)
-    saved = split.input_ms + split.compute_ms + split.overhead_ms - step
+    saved = split.input_ms + split.compute_ms + split.overhead_ms - step - epoch_change
     # A batch callback that has to fire on every step would stop working, so only cheap ones count.
     saved += hooks * calls_saved if hooks < split.overhead_ms / 2 else 0
-    return Advice(
-        f"Run {_FUSED_STEPS} steps in each compiled call. Batch callbacks then fire once a call.",
-        "kp.fuse_steps(model)  # after compile",
-        split.speed_up_without(saved),
-        is_measured=evidence.fused_step_ms is not None,
-    )
+    is_measured = evidence.fused_step_ms is not None
+    return Advice(title, code, split.speed_up_without(saved), is_measured=is_measured)
 
 
 def without_waiting(evidence: Evidence, split: StepSplit) -> float:
@@ -127,13 +145,21 @@ def without_waiting(evidence: Evidence, split: StepSplit) -> float:
 
 def _with_workers(evidence: Evidence, split: StepSplit) -> float | None:
     """The gain of giving a PyDataset workers; None if there is none to speak of."""
-    setup = evidence.circumstances
-    if setup.data_kind != "PyDataset":
+    if evidence.circumstances.data_kind != "PyDataset":
         return None
-    cost = _STOPPING_WORKERS_MS / (setup.epoch_steps or math.inf)
-    cost += _PASSING_A_BATCH_MS if setup.is_tensorflow else 0
-    gain = split.speed_up_without(split.input_ms * evidence.cost_of_a_wait - cost)
+    saved = split.input_ms * evidence.cost_of_a_wait - _cost_of_workers_ms(evidence)
+    gain = split.speed_up_without(saved)
     return gain if gain >= _GAIN_WORTH_A_LINE else None
+
+
+def _cost_of_workers_ms(evidence: Evidence) -> float:
+    setup = evidence.circumstances
+    stopping = _STOPPING_WORKERS_MS / (setup.epoch_steps or math.inf)
+    return stopping + (_PASSING_A_BATCH_MS if setup.is_tensorflow else 0)
+
+
+def _workers_for(speed_up: float) -> int:
+    return min(math.ceil(1.5 * speed_up) + 1, _MOST_WORKERS)
 
 
 def without_hook(evidence: Evidence, split: StepSplit, hook: CallbackCost) -> float:
@@ -147,10 +173,10 @@ def epochs_start_slowly(times: SteadyTimes, split: StepSplit) -> bool:
 
 def _for_input(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Iterator[Advice]:
     setup, gain = evidence.circumstances, without_waiting(evidence, split)
-    workers = min(math.ceil(1.5 * gain) + 1, _MOST_WORKERS)
+    workers = _workers_for(gain)
     if _with_workers(evidence, split):
         yield Advice(
-            "Make several batches at once. For pure Python work, add `use_multiprocessing=True`.",
+            f"Make several batches at once. {_PURE_PYTHON}",
             f"data.workers = data.max_queue_size = {workers}",
             gain,
         )

@@ -141,6 +141,9 @@ def _loss(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis
         return None
     if verdict == "overhead-bound" and not epochs_start_slowly and times.epoch_change_ms > ms / 4:
         reason += f" Starting the epochs accounts for {format_ms(times.epoch_change_ms)} of that."
+    loading = advice.background_loading_ms(evidence)
+    if verdict == "overhead-bound" and loading > total / 2:
+        reason += f" The loader is close behind, with {format_ms(loading)} a batch."
     steps = advice.next_steps(evidence, times, split, verdict)
     fused = advice.fusing(evidence, times, split) if verdict == "overhead-bound" else None
     if epochs_start_slowly and evidence.circumstances.data_kind != "arrays":

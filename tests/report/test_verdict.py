@@ -159,11 +159,33 @@ def test_headroom_counts_what_a_wait_adds_to_the_next_step(plain_ms, headroom):
     assert diagnosis.headroom == diagnosis.advice[0].gain == pytest.approx(headroom)
 
 
-@pytest.mark.parametrize(("data_kind", "headroom"), [("tf.data", 4 / 3.45), ("PyDataset", 4)])
+@pytest.mark.parametrize(
+    ("data_kind", "headroom"), [("tf.data", 4 / 3.45), ("PyDataset", 4 / 2.45)]
+)
 def test_a_python_loaders_wait_for_the_gil_is_no_limit_to_fusing(data_kind, headroom):
     found = evidence(compute=1, overhead=3, data_kind=data_kind)
     found = dataclasses.replace(found, trace=dataclasses.replace(found.trace, pipeline_ms=3.5))
     assert diagnose(found).headroom == pytest.approx(headroom)
+
+
+@pytest.mark.parametrize(
+    ("loading", "rules", "step", "workers"),
+    [
+        (9.5, {"pydataset-one-worker"}, 3, 6),
+        (9, (), 8, None),
+        (3.5, {"pydataset-one-worker"}, 2.5, None),
+    ],
+)
+def test_fused_steps_get_workers_if_one_could_not_keep_up(loading, rules, step, workers):
+    setup = {"data_kind": "PyDataset", "epoch_steps": 100, "rules_broken": frozenset(rules)}
+    found = evidence(compute=1, overhead=9, **setup)
+    busy = dataclasses.replace(found.trace, pipeline_ms=loading + 0.05)
+    diagnosis = diagnose(dataclasses.replace(found, trace=busy))
+    fusing, *others = diagnosis.advice[0].code.splitlines()
+    assert fusing.startswith("kp.fuse_steps(model)")
+    assert others == [f"data.workers = data.max_queue_size = {workers}"] * bool(workers)
+    assert diagnosis.headroom == diagnosis.advice[0].gain == pytest.approx(10 / step)
+    assert ("The loader is close behind" in diagnosis.reason) == (loading > 5)
 
 
 @pytest.mark.parametrize(
