@@ -150,7 +150,9 @@ def _loss(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis
         fused = None  # Fused steps shorten the start of an epoch only for arrays.
     headroom = fused.gain if fused else split.speed_up_without(ms)
     if verdict == "input-bound":
-        headroom = advice.without_waiting(evidence, split)
+        # Advice that ends the wait can save the overhead with it.
+        gains = [each.gain for each in steps if each.gain]
+        headroom = max([advice.without_waiting(evidence, split), *gains])
     elif verdict == "callback-bound":
         headroom = advice.without_hook(evidence, split, times.callbacks[0])
     return Diagnosis(verdict, headroom, reason + _on_validation(split), steps)

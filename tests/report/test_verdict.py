@@ -188,6 +188,16 @@ def test_fused_steps_get_workers_if_one_could_not_keep_up(loading, rules, step, 
     assert ("The loader is close behind" in diagnosis.reason) == (loading > 5)
 
 
+@pytest.mark.parametrize(("overhead", "is_fused"), [(3, True), (0, False)])
+def test_a_slow_loaders_headroom_is_that_of_the_first_advice(overhead, is_fused):
+    setup = {"data_kind": "PyDataset", "rules_broken": frozenset({"pydataset-one-worker"})}
+    found = evidence(wait=20, compute=1, overhead=overhead, epoch_steps=100, **setup)
+    verdict, headroom, _, (first, *_) = diagnose(found)
+    assert (verdict, "data.workers" in first.code) == ("input-bound", True)
+    assert ("fuse_steps" in first.code) == is_fused
+    assert headroom == first.gain == pytest.approx((21 + overhead) / 3)
+
+
 @pytest.mark.parametrize(
     ("hook", "verdict"),
     [("on_train_batch_end", "callback-bound"), ("on_epoch_end", "overhead-bound")],
