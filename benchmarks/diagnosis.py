@@ -72,7 +72,8 @@ def main(*indices):
     for index in indices:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
             report, theirs, rounds = fresh.submit(try_out, index).result()
-        run, measured = RUNS[index], "no advice"
+        has_a_gain = any(each.gain for each in report.advice)
+        run, measured = RUNS[index], "not tried" if has_a_gain else "no advice"
         right += report.verdict == run.expected
         predicted = report.headroom
         if rounds:

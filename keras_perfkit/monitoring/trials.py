@@ -32,14 +32,15 @@ def _trial_worth_running(evidence: Evidence) -> Literal["fused", "plain", "padde
     is_short = evidence.run.total < 2 * evidence.run.warm_up + evidence.run.monitoring
     if is_short:
         return None
-    verdict = diagnose(evidence).verdict
+    verdict, _, _, advice = diagnose(evidence)
     if verdict == "retracing":
         is_quick = trace and trace.compute_share * trace.step_time_ms <= _LONGEST_STEP_TRIED_MS
         may_pad = evidence.retracing.changing_shapes and setup.may_repeat_steps
         return "padded" if is_quick and may_pad else None
     if not split or split.compute_ms + split.overhead_ms > _LONGEST_STEP_TRIED_MS:
         return None
-    if verdict == "overhead-bound" and setup.may_fuse:
+    leads_with_fusing = verdict == "input-bound" and advice and "fuse_steps" in advice[0].code
+    if setup.may_fuse and (verdict == "overhead-bound" or leads_with_fusing):
         return "fused"
     is_waiting = verdict in ("input-bound", "callback-bound")
     return "plain" if is_waiting and setup.may_repeat_steps else None

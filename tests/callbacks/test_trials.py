@@ -1,9 +1,11 @@
 """The steps that `PerfMonitor` tries after a `fit` must leave no mark."""
 
+import time
+
 import keras
 import pytest
 import tensorflow as tf
-from support import assert_same_weights, dataset, fit, slow_dataset, tiny_model
+from support import Batches, assert_same_weights, dataset, fit, slow_dataset, tiny_model
 
 from keras_perfkit.callbacks import PerfMonitor
 from keras_perfkit.fusion import trial
@@ -101,6 +103,19 @@ def test_a_run_that_waits_is_tried_without_the_wait(is_allowed, timed, tmp_path)
     monitor = PerfMonitor(tmp_path, try_fusing=is_allowed, verbose=False)
     fit(tiny_model(), slow_dataset(0.1, samples=120), monitor)
     assert (monitor.report.verdict, len(timed)) == ("input-bound", is_allowed)
+
+
+def test_a_slow_loader_that_is_advised_to_fuse_is_tried_fused(tmp_path):
+    class SlowBatches(Batches):
+        def __getitem__(self, index):
+            time.sleep(0.03)
+            return super().__getitem__(index)
+
+    monitor = PerfMonitor(tmp_path, verbose=False)
+    fit(tiny_model(), SlowBatches(480), monitor)
+    first = monitor.report.advice[0]
+    assert (monitor.report.verdict, "fuse_steps" in first.code) == ("input-bound", True)
+    assert first.is_measured
 
 
 def test_a_run_that_retraces_is_tried_on_its_largest_batch(monkeypatch, tmp_path):
