@@ -73,6 +73,12 @@ class Batches(keras.utils.PyDataset):
         return self.x[rows], self.y[rows]
 
 
+class SlowBatches(Batches):
+    def __getitem__(self, index):
+        time.sleep(0.05)
+        return super().__getitem__(index)
+
+
 def generator(samples):
     batches = Batches(samples)
     return (batches[index] for index in range(len(batches)))

@@ -151,11 +151,14 @@ def _loss(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis
     headroom = fused.gain if fused else split.speed_up_without(ms)
     if verdict == "input-bound":
         # Advice that ends the wait can save the overhead with it.
-        gains = [each.gain for each in steps if each.gain]
-        headroom = max([advice.without_waiting(evidence, split), *gains])
+        headroom = max(advice.without_waiting(evidence, split), _best_gain(steps))
     elif verdict == "callback-bound":
         headroom = advice.without_hook(evidence, split, times.callbacks[0])
     return Diagnosis(verdict, headroom, reason + _on_validation(split), steps)
+
+
+def _best_gain(steps: tuple[Advice, ...]) -> float:
+    return max((each.gain for each in steps if each.gain), default=1.0)
 
 
 def _on_validation(split: StepSplit) -> str:
@@ -172,5 +175,4 @@ def _compute_bound(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> 
         reason += f" The costliest layer is {layer.name}, with {layer.share:.0%} of that."
     steps = advice.next_steps(evidence, times, split, "compute-bound")
     # Compute cannot go away, so the headroom is what the best advice would take off.
-    headroom = max((each.gain for each in steps if each.gain), default=1.0)
-    return Diagnosis("compute-bound", headroom, reason + _on_validation(split), steps)
+    return Diagnosis("compute-bound", _best_gain(steps), reason + _on_validation(split), steps)

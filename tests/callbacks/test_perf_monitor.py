@@ -8,6 +8,7 @@ import tensorflow as tf
 from support import (
     Batches,
     RaiseAt,
+    SlowBatches,
     dataset,
     fit,
     run_python,
@@ -52,12 +53,6 @@ def test_page_and_parts_of_the_run(tmp_path):
 class Nap(keras.callbacks.Callback):
     def on_batch_end(self, batch, logs=None):
         time.sleep(0.05)
-
-
-class SlowBatches(Batches):
-    def __getitem__(self, index):
-        time.sleep(0.05)
-        return super().__getitem__(index)
 
 
 def diagnosed(folder, model, data, *callbacks, **options):

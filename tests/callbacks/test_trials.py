@@ -1,11 +1,9 @@
 """The steps that `PerfMonitor` tries after a `fit` must leave no mark."""
 
-import time
-
 import keras
 import pytest
 import tensorflow as tf
-from support import Batches, assert_same_weights, dataset, fit, slow_dataset, tiny_model
+from support import SlowBatches, assert_same_weights, dataset, fit, slow_dataset, tiny_model
 
 from keras_perfkit.callbacks import PerfMonitor
 from keras_perfkit.fusion import trial
@@ -106,11 +104,6 @@ def test_a_run_that_waits_is_tried_without_the_wait(is_allowed, timed, tmp_path)
 
 
 def test_a_slow_loader_that_is_advised_to_fuse_is_tried_fused(tmp_path):
-    class SlowBatches(Batches):
-        def __getitem__(self, index):
-            time.sleep(0.03)
-            return super().__getitem__(index)
-
     monitor = PerfMonitor(tmp_path, verbose=False)
     fit(tiny_model(), SlowBatches(480), monitor)
     first = monitor.report.advice[0]
