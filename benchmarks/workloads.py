@@ -92,6 +92,9 @@ WORKLOADS = {
     "small MLP": Workload(dense(64, 64), (64,), steps=2048),
     "small MLP, short epochs": Workload(dense(64, 64), (64,), steps=256),
     "small MLP, five metrics": Workload(dense(64, 64, outputs=1), (64,), steps=2048, classes=2),
+    "small MLP, five metrics, short epochs": Workload(
+        dense(64, 64, outputs=1), (64,), steps=256, classes=2
+    ),
     "small MLP, dropout": Workload(with_dropout, (64,), steps=1024),
     "wide tabular": Workload(dense(512, 256, outputs=1), (256,), 128, batch_size=128, classes=2),
     "small CNN": Workload(cnn, (28, 28, 1), steps=32, is_fashion_mnist=True),

@@ -102,8 +102,7 @@ def shuffled_arrays(epoch_iterator: Any, stages: list[tuple[str, Any]]) -> Shuff
 
 def takes_one_batch_in_a_list(model: keras.Model) -> bool:
     """Whether `train_function` is Keras's own, and runs one step a call."""
-    is_own = getattr(model.train_function, "__module__", "").startswith("keras.src.")
-    return is_own and model.steps_per_execution == 1
+    return is_stock(model.train_function) and model.steps_per_execution == 1
 
 
 def traces_in_this_thread() -> int:
@@ -128,6 +127,15 @@ def quick_caller(concrete_function: Any) -> Callable[[list[Any]], Any]:
     captured = concrete_function.captured_inputs
     call = private(private(concrete_function, "_inference_function"), "call_preflattened")
     return lambda tensors: call(tensors + captured)
+
+
+def quick_function(function: Callable[[], Any], jit_compile: bool = False) -> Callable[[], Any]:
+    """A `tf.function` without arguments, for eager code to call at the least cost."""
+    import tensorflow as tf
+
+    graph_function = tf.function(function, jit_compile=jit_compile or None, autograph=False)
+    caller = functools.cache(lambda: quick_caller(graph_function.get_concrete_function()))
+    return lambda: caller()([])
 
 
 def adam_slots(adam: keras.Optimizer, variable: Any) -> tuple[Any, Any]:
@@ -238,6 +246,32 @@ def keras_can_reduce_logs(strategy: Any) -> bool:
 def compiled_metrics(model: keras.Model) -> Any:
     """The one metric object that holds all those given to `compile`, or None."""
     return private(model, "_compile_metrics")
+
+
+def has_only_stock_metrics(model: keras.Model) -> bool:
+    """Whether no code of the user's computes any that `compile` was given."""
+    metrics = compiled_metrics(model)
+    given = [private(metrics, "_user_metrics"), private(metrics, "_user_weighted_metrics")]
+    parts = [
+        part for each in keras.tree.flatten(given) for part in (each, getattr(each, "_fn", None))
+    ]
+    return all(part is None or isinstance(part, str) or is_stock(part) for part in parts)
+
+
+def is_stock(code: Any) -> bool:
+    """Whether a function, or an object's class, is Keras's own."""
+    return str(getattr(code, "__module__", "")).startswith("keras.src.")
+
+
+def has_mask(tensor: Any) -> bool:
+    masking = private_module("keras.src.backend.common.masking")
+    return private(masking, "get_keras_mask")(tensor) is not None
+
+
+def batch_loop_context(epoch_iterator: Any) -> Callable[[], Any]:
+    """Makes the context round each epoch's batches, which `fit` leaves before reading metrics."""
+    context: Callable[[], Any] = private(epoch_iterator, "catch_stop_iteration")
+    return context
 
 
 def all_layers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:

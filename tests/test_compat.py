@@ -8,7 +8,7 @@ import keras
 import pytest
 import tensorflow as tf
 from hub_support import TF1
-from support import dataset, fit, tiny_model
+from support import UpdateCounter, dataset, fit, tiny_model
 
 from keras_perfkit import _compat
 from keras_perfkit.data.stages import read_stages
@@ -36,6 +36,34 @@ def test_compiled_metrics_and_layers():
     assert _compat.compiled_metrics(model) in model.metrics
     assert _compat.compiled_metrics(tiny_model()) is None
     assert "inner" in [layer.name for layer in _compat.all_layers(model)]
+
+
+@pytest.mark.parametrize("argument", ["metrics", "weighted_metrics"])
+def test_stock_metrics(argument):
+    def own(y_true, y_pred):
+        return y_pred
+
+    def is_stock(*metrics):
+        return _compat.has_only_stock_metrics(tiny_model(**{argument: list(metrics)}))
+
+    assert is_stock(
+        "mae", keras.metrics.AUC(), keras.metrics.MeanSquaredError(), keras.losses.huber
+    )
+    assert not any(map(is_stock, [own, keras.metrics.MeanMetricWrapper(own), UpdateCounter()]))
+
+
+def test_masks_and_the_batch_loop():
+    assert _compat.has_mask(keras.layers.Masking()(tf.zeros([1, 1, 1])))
+    assert not _compat.has_mask(tf.zeros([1]))
+    model, entered = tiny_model(), []
+
+    def wrap(logs):
+        epochs = _compat.running_fit(model).epoch_iterator
+        context = _compat.batch_loop_context(epochs)
+        epochs.catch_stop_iteration = lambda: entered.append(True) or context()
+
+    fit(model, dataset(8), keras.callbacks.LambdaCallback(on_train_begin=wrap), epochs=2)
+    assert len(entered) == 2
 
 
 def test_graph_of_a_model():

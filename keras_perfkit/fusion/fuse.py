@@ -82,7 +82,7 @@ class Fusion:
         model, name = self.model, f"{self.mode}_function"
         if force or not isinstance(getattr(model, name), FusedFunction):
             getattr(type(model), f"make_{name}")(model, force=force)
-            setattr(model, name, FusedFunction(model, self.mode, self.jit_compile))
+            setattr(model, name, FusedFunction(model, self.mode, self.steps, self.jit_compile))
         epochs = _compat.running_epoch_iterator(model, _METHOD_OF_MODE[self.mode])
         if epochs is None or force:
             return

@@ -21,7 +21,9 @@ from keras_perfkit.training.chunks import Chunk
 class FusedFunction:
     """Stands in for one of a model's functions. Anything but a `Chunk` goes to Keras's own."""
 
-    def __init__(self, model: keras.Model, mode: Mode, jit_compile: JitChoice) -> None:
+    def __init__(self, model: keras.Model, mode: Mode, steps: int, jit_compile: JitChoice) -> None:
+        self.steps = steps
+        self.may_use_xla = jit_compile is not False
         self.batches_offered = 0
         self._mode = mode
         self._plain_function: Callable[[Any], Any] = getattr(model, f"{mode}_function")

@@ -25,11 +25,11 @@ def restore(model: keras.Model) -> None:
 
 def _compiled(metrics: keras.Metric, name: str) -> Callable[[], Any]:
     method = getattr(metrics, name)
-    function = tf.function(method, autograph=False)
+    function = _compat.quick_function(method)
 
     def call() -> Any:
         # A metric of the user's own may keep state in Python.
-        is_stock = all(type(each).__module__.startswith("keras.src.") for each in metrics.metrics)
+        is_stock = all(map(_compat.is_stock, metrics.metrics))
         return function() if metrics.built and is_stock and tf.executing_eagerly() else method()
 
     return call

@@ -41,7 +41,7 @@ def time_fused_step(model: keras.Model, epoch_iterator: Any, batch: Any) -> floa
         return None
     is_stacked = stacked(epoch_iterator, _STEPS) is not None
     source = (_endless_stacks if is_stacked else _endless_batches)(batch, epoch_iterator)
-    function = FusedFunction(model, "train", "auto")
+    function = FusedFunction(model, "train", _STEPS, "auto")
     with _restoring(variables), warnings.catch_warnings():
         warnings.simplefilter("ignore", PerfkitWarning)
         function(Chunk(source, 4))

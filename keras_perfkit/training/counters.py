@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from keras_perfkit import _compat
 from keras_perfkit.data.reading import batch_size_of
+from keras_perfkit.system.gpus import visible_gpus
 from keras_perfkit.training.chunks import Chunk
 from keras_perfkit.training.driver import Counted
 from keras_perfkit.training.logs import as_floats
+from keras_perfkit.training.metric_bank import MetricBank, may_defer_metrics
 from keras_perfkit.training.metric_gate import MetricGate
 from keras_perfkit.training.observer import Logs
 from keras_perfkit.training.overriding import overriding
@@ -39,13 +41,19 @@ class Counter:
         return Counted(self._function(chunk), chunk.steps_run, chunk.samples, chunk.input_seconds)
 
 
-def counter_for(model: keras.Model, iterator: Any, metrics_every_n_steps: int | None) -> Counter:
+def counter_for(
+    model: keras.Model, iterator: Any, metrics_every_n_steps: int | None, may_lag: bool
+) -> Counter:
     """Kept on the plain function: a later `fit` reuses the trace, and `compile` drops it."""
     if metrics_every_n_steps and _compat.compiled_metrics(model) is None:
         metrics_every_n_steps = None
     kind: type[Counter] = _GraphCounter
     if isinstance(iterator, Chunk):
         kind = _GatedChunkCounter if metrics_every_n_steps else Counter
+        # A bank has only been measured on a CPU, and is emptied by XLA.
+        suits_bank = may_lag and model.train_function.may_use_xla and not visible_gpus()
+        if metrics_every_n_steps and suits_bank and may_defer_metrics(model):
+            kind = _BankingChunkCounter
     elif isinstance(model.train_function, ReplicatedFunction):
         kind = _GatedReplicatedCounter if metrics_every_n_steps else _ReplicatedCounter
     elif isinstance(iterator, tf.data.Iterator) and _compat.takes_one_batch_in_a_list(model):
@@ -139,6 +147,28 @@ class _GatedChunkCounter(Counter):
         logs = self._train_step(data)
         self._position.assign_add([1, 0], read_value=False)
         return logs
+
+
+class _BankingChunkCounter(_GatedChunkCounter):
+    """Leaves the metrics out of the fused call, for a `fit` that seldom reads them."""
+
+    def __init__(self, model: keras.Model, metrics_every_n_steps: int) -> None:
+        super().__init__(model, metrics_every_n_steps)
+        # The multiples among a call's steps, and the epoch's first.
+        most_per_call = self._function.steps // metrics_every_n_steps + 2
+        self._bank = MetricBank(_compat.compiled_metrics(model).update_state, most_per_call)
+        self.gate.bank = self._bank
+        self.gate.withholds_results = True
+
+    def begin_epoch(self, step: int) -> None:
+        super().begin_epoch(step)
+        self._bank.discard()
+
+    def __call__(self, chunk: Any) -> Counted:
+        self._bank.make_room()
+        counted = super().__call__(chunk)
+        counted.output.update(self.gate.last_values(was_due=True))
+        return counted
 
 
 def _is_due(step: Any, epoch_first_step: Any, every_n_steps: int | None) -> Any:

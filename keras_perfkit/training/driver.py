@@ -1,6 +1,7 @@
 """What `FitRun` needs of a backend's train function: to call it, and to learn what it ran."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from keras_perfkit import _compat
@@ -41,6 +42,11 @@ class Driver:
         # What to call before and after the callbacks' hooks of these names.
         self.before: dict[str, Callable[..., None]] = {}
         self.after: dict[str, Callable[..., None]] = {}
+
+    @contextmanager
+    def computing_metrics_every(self, steps: int) -> Iterator[None]:
+        self.metrics_every_n_steps = steps
+        yield
 
     def prepare(self, first_step: int, is_new_epoch: bool, *arguments: Any) -> int:
         """Returns the most steps that the call can run."""

@@ -66,8 +66,7 @@ class FitRun:
         return next(joined, None) or cls(fit)
 
     def compute_metrics_every(self, steps: int) -> None:
-        _compat.compiled_metrics(self.model)  # If this must fail, then not inside a step.
-        self._driver.metrics_every_n_steps = steps
+        self._exit.enter_context(self._driver.computing_metrics_every(steps))
 
     @property
     def skips_metrics(self) -> bool:

@@ -1,6 +1,8 @@
 """Computes a model's compiled metrics on some training steps only."""
 
+import math
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import keras
@@ -8,9 +10,13 @@ import tensorflow as tf
 
 from keras_perfkit import _compat
 from keras_perfkit._notices import warn
+from keras_perfkit.training.hook_timer import acts_on_each_batch
 from keras_perfkit.training.logs import as_floats
+from keras_perfkit.training.metric_bank import MetricBank
 from keras_perfkit.training.observer import Logs, holds_multiple
 from keras_perfkit.training.overriding import overriding
+
+_PROGRESS_BAR_LAG_SECONDS = 0.2
 
 
 class MetricGate:
@@ -29,6 +35,7 @@ class MetricGate:
         self.was_reached = False
         # A fused function leaves the results out of its loop by itself.
         self.withholds_results = True
+        self.bank: MetricBank | None = None
         self._model = model
         self._every_n_steps = every_n_steps
         self._is_due = is_due
@@ -42,6 +49,12 @@ class MetricGate:
         self._step_results: Logs = {}
         self._withheld: set[str] = set()
         self._last_values: Logs = {}
+        self._is_stale = False
+        self._lag_seconds = self._refresh_at = 0.0
+
+    def begin_epoch(self, lag_seconds: float) -> None:
+        """Until the epoch ends, the values in the logs may be `lag_seconds` old."""
+        self._lag_seconds, self._refresh_at = lag_seconds, 0.0
 
     def run(self, train_function: Callable[[Any], Logs], iterator: Any) -> Logs:
         # Round the outer call, since the threads of replicas interleave inside the train step.
@@ -60,11 +73,33 @@ class MetricGate:
         return holds_multiple(steps, self._every_n_steps) or steps.start == epoch_first_step
 
     def last_values(self, was_due: bool) -> Logs:
-        """The withheld results as they stand now."""
-        if was_due and self._withheld:
+        """The withheld results, for the logs of the call that has just run."""
+        self._is_stale |= was_due
+        if self._lag_seconds == math.inf:
+            return {}
+        if perf_counter() >= self._refresh_at:
+            self._refresh()
+        return self._last_values
+
+    def end_epoch(self) -> Logs:
+        """Brings the metrics up to date, and gives what the epoch's last logs need of them."""
+        if self.bank and self._last_values:
+            # After its own step, Keras wants only the names, and reads the metrics itself.
+            self.bank.settle()
+        else:
+            self._refresh()
+        return self._last_values
+
+    def _refresh(self) -> None:
+        if not self._is_stale:
+            return
+        if self.bank:
+            self.bank.settle()
+            self._last_values = as_floats(self._read_results())
+        elif self._withheld:
             results = as_floats(self._read_results())
             self._last_values = {name: results[name] for name in self._withheld}
-        return self._last_values
+        self._is_stale, self._refresh_at = False, perf_counter() + self._lag_seconds
 
     def _gated_compute_metrics(self, *args: Any, **kwargs: Any) -> Any:
         self.was_reached = True
@@ -74,9 +109,12 @@ class MetricGate:
             def update() -> None:
                 self._update_state(*args, **kwargs)
 
-            _compat.run_if(is_due, update)
+            if not (self.bank and self.bank.deposit(is_due, (args, kwargs))):
+                _compat.run_if(is_due, update)
 
         def result() -> Logs:
+            if self.bank:
+                return {}  # Even results that are pruned would pass their variables to each call.
             # Eager code has no pruning to leave the results out.
             is_skipped = tf.executing_eagerly() and not is_due and self._last_values
             self._step_results = self._last_values if is_skipped else self._result()
@@ -90,6 +128,14 @@ class MetricGate:
 def _is_same(logged: Any, result: Any) -> bool:
     """In an eager step, older releases of Keras log each result as a float."""
     return logged is result or (isinstance(logged, float) and bool(logged == result))
+
+
+def lag_that_goes_unseen(callbacks: list[Any]) -> float:
+    """For how many seconds batch logs may go without the metrics' latest values."""
+    readers = [each for each in callbacks if acts_on_each_batch(each)]
+    if any(type(each) is not keras.callbacks.ProgbarLogger for each in readers):
+        return 0.0
+    return _PROGRESS_BAR_LAG_SECONDS if any(each.verbose == 1 for each in readers) else math.inf
 
 
 def warn_if_gate_is_idle(gate: MetricGate | None) -> None:

@@ -1,13 +1,18 @@
 """Runs TensorFlow's train function through the counter that suits it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+import tensorflow as tf
 
 from keras_perfkit import _compat
 from keras_perfkit.data.reading import shapes_of
 from keras_perfkit.training.chunks import Chunk
 from keras_perfkit.training.counters import Counter, counter_for
 from keras_perfkit.training.driver import Counted, Driver
-from keras_perfkit.training.metric_gate import warn_if_gate_is_idle
+from keras_perfkit.training.metric_gate import lag_that_goes_unseen, warn_if_gate_is_idle
+from keras_perfkit.training.overriding import overriding
 from keras_perfkit.training.workers import worker_of
 
 _SHAPES_SEEN = "keras_perfkit_shapes_seen"
@@ -21,20 +26,59 @@ class TensorFlowDriver(Driver):
         self.worker = worker_of(fit.model.distribute_strategy)
         self._plain_function: Any = None
         self._is_first_call = self._is_fused = False
+        self._epoch_iterator = fit.epoch_iterator
+        self._callbacks = fit.callbacks.callbacks
+        self._lag_seconds = 0.0
+        self._last_logs: Any = None
+
+    @contextmanager
+    def computing_metrics_every(self, steps: int) -> Iterator[None]:
+        # If these must fail, then not inside a step.
+        if _compat.compiled_metrics(self.model) is not None:
+            _compat.has_only_stock_metrics(self.model)
+            _compat.has_mask(tf.zeros([]))
+        batch_loop = _compat.batch_loop_context(self._epoch_iterator)
+        self.metrics_every_n_steps = steps
+        # Reading a metric takes all workers at once, and an eager step reads it by itself.
+        if self.model.distribute_strategy is tf.distribute.get_strategy() and not (
+            tf.distribute.has_strategy() or self.model.run_eagerly
+        ):
+            self._lag_seconds = lag_that_goes_unseen(self._callbacks)
+
+        @contextmanager
+        def catching_up() -> Iterator[None]:
+            with batch_loop():
+                try:
+                    yield
+                finally:
+                    self._complete_last_logs()
+
+        with overriding(self._epoch_iterator, catch_stop_iteration=catching_up):
+            yield
+
+    def _complete_last_logs(self) -> None:
+        """Keras makes the epoch's logs from them, and from the metrics themselves."""
+        logs, self._last_logs = self._last_logs, None
+        if logs is not None and self._lag_seconds and self._counter.gate:
+            logs.update(self._counter.gate.end_epoch())
 
     def prepare(self, first_step: int, is_new_epoch: bool, *arguments: Any) -> int:
         (iterator,) = arguments
         # A callback may compile the model again in the middle of the `fit`.
         if self.model.train_function is not self._plain_function:
             self._plain_function, is_new_epoch = self.model.train_function, True
-            self._counter = counter_for(self.model, iterator, self.metrics_every_n_steps)
+            may_lag = self._lag_seconds > 0
+            self._counter = counter_for(self.model, iterator, self.metrics_every_n_steps, may_lag)
         if is_new_epoch:
             self._counter.begin_epoch(first_step)
+            if self._counter.gate:
+                self._counter.gate.begin_epoch(self._lag_seconds)
         self._is_first_call, self._is_fused = first_step == 0, isinstance(iterator, Chunk)
         return int(iterator.limit if self._is_fused else self.model.steps_per_execution)
 
     def run(self, *arguments: Any) -> Counted:
         counted = self._counter(*arguments)
+        self._last_logs = counted.output
         if self._is_first_call and self.metrics_every_n_steps:
             warn_if_gate_is_idle(self._counter.gate)
         return counted

@@ -1,0 +1,120 @@
+"""Sets aside what the metrics need from fused steps, and updates them later, all in one call.
+
+Inside a fused call, the metrics' variables and their rarely run kernels cost as much as a dozen
+small steps.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_perfkit import _compat
+
+_MOST_BYTES = 2**20
+# With room for fewer batches, the extra calls would cost more than they save.
+_FEWEST_SLOTS = 64
+
+
+class MetricBank:
+    """Holds the arguments of `update_state` for batches shaped like the first.
+
+    Args:
+        update_state: That of metrics whose result does not depend on when it is called.
+        most_per_call: How many batches one call of the train function can deposit.
+    """
+
+    def __init__(self, update_state: Callable[..., None], most_per_call: int) -> None:
+        self._update_state = update_state
+        self._most_per_call = most_per_call
+        self._specs: Any = None
+        self._shelves: list[tf.Variable] = []
+        self._slots = self._most_held = 0
+        self._update_all = _compat.quick_function(self._update_in_turn, jit_compile=True)
+
+    def deposit(self, is_due: Any, arguments: tuple[Any, Any]) -> bool:
+        """Call while the step is traced. False if it cannot hold these `(args, kwargs)`."""
+        tensors = [leaf for leaf in tf.nest.flatten(arguments) if leaf is not None]
+        if not all(map(_can_hold, tensors)):
+            return False
+        specs = tf.nest.map_structure(_spec_of, arguments)
+        if self._specs is None:
+            self._open(specs, tensors)
+        if not self._shelves or specs != self._specs:
+            return False
+        # Writing on every step, to the next free slot, is cheaper than a conditional.
+        slot = self._count.read_value()
+        for shelf, tensor in zip(self._shelves, tensors, strict=True):
+            tf.raw_ops.ResourceScatterUpdate(resource=shelf.handle, indices=slot, updates=tensor)
+        self._count.assign_add(tf.cast(is_due, tf.int64), read_value=False)
+        return True
+
+    def make_room(self) -> None:
+        """Call before each call of the train function."""
+        if self._most_held + self._most_per_call >= self._slots:
+            self.settle()
+        self._most_held += self._most_per_call
+
+    def discard(self) -> None:
+        """Drops what an interrupted `fit` left."""
+        if self._most_held and self._shelves:
+            self._count.assign(0, read_value=False)
+        self._most_held = 0
+
+    def settle(self) -> None:
+        self._most_held = 0
+        if not (self._shelves and self._count.numpy()):
+            return
+        try:
+            self._update_all()
+        except tf.errors.OpError:
+            # XLA fails while it compiles, so nothing has been counted yet.
+            self._update_all = _compat.quick_function(self._update_in_turn)
+            self._update_all()
+
+    def _open(self, specs: Any, tensors: list[Any]) -> None:
+        batch_bytes = sum(math.prod(tensor.shape) * tensor.dtype.size for tensor in tensors)
+        slots = _MOST_BYTES // max(batch_bytes, 2**10)
+        if slots >= max(_FEWEST_SLOTS, 4 * self._most_per_call):
+            with tf.init_scope():
+                # Metrics make their variables in the first update, and a later trace may make none.
+                tf.function(self._update, autograph=False).get_concrete_function(specs)
+                self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
+                self._shelves = [
+                    tf.Variable(tf.zeros([slots, *each.shape], each.dtype), trainable=False)
+                    for each in tensors
+                ]
+        self._specs, self._slots = specs, slots
+
+    def _update(self, arguments: tuple[Any, Any]) -> None:
+        self._update_state(*arguments[0], **arguments[1])
+
+    def _update_in_turn(self) -> None:
+        count = self._count.read_value()
+
+        def update(slot: Any) -> list[Any]:
+            held = (tf.gather(shelf, slot) for shelf in self._shelves)
+            self._update(tf.nest.map_structure(lambda spec: spec and next(held), self._specs))
+            return [slot + 1]
+
+        tf.while_loop(lambda slot: slot < count, update, [tf.zeros_like(count)])
+        self._count.assign(0, read_value=False)
+
+
+def may_defer_metrics(model: keras.Model) -> bool:
+    """A user's step could read the results, and a user's metric anything that training changes."""
+    is_stock = _compat.is_stock(model.train_step) and _compat.is_stock(model.compute_metrics)
+    return is_stock and _compat.has_only_stock_metrics(model)
+
+
+def _can_hold(leaf: Any) -> bool:
+    if not isinstance(leaf, tf.Tensor) or _compat.has_mask(leaf):
+        return False
+    is_number = leaf.dtype.is_floating or leaf.dtype.is_integer
+    return bool(is_number and leaf.shape.is_fully_defined())
+
+
+def _spec_of(leaf: Any) -> Any:
+    return None if leaf is None else tf.TensorSpec(leaf.shape, leaf.dtype)
