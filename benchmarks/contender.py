@@ -1,6 +1,8 @@
 """Runs one workload in one way, an epoch for each line of input. `harness.py` starts it."""
 
+import contextlib
 import json
+import os
 import sys
 import tempfile
 import time
@@ -29,19 +31,20 @@ class Turns:
 
     def goes_on(self):
         seconds, peak = time.perf_counter() - self._started_at, process_peak_bytes() / 2**20
-        print(json.dumps({"seconds": seconds, "steps": self.steps, "peak_mib": peak}), flush=True)
+        answer = json.dumps({"seconds": seconds, "steps": self.steps, "peak_mib": peak})
+        print(answer, file=sys.__stdout__, flush=True)
         self.command = sys.stdin.readline().strip()
         self.restart()
         return self.command == "go"
 
 
-def fitting(model, *callbacks, library=keras):
+def fitting(model, *callbacks, library=keras, verbose=0):
     def run(data, turns):
         def pause(epoch, logs):
             model.stop_training = not turns.goes_on()
 
         turn = library.callbacks.LambdaCallback(on_epoch_end=pause)
-        model.fit(**data, epochs=10**6, callbacks=[*callbacks, turn], verbose=0)
+        model.fit(**data, epochs=10**6, callbacks=[*callbacks, turn], verbose=verbose)
 
     return run
 
@@ -117,6 +120,14 @@ def monitor():
     return kp.callbacks.PerfMonitor(FOLDER.name, verbose=False)
 
 
+def periodic():
+    return kp.callbacks.PeriodicMetrics()
+
+
+def reader():
+    return keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+
+
 FOLDER = tempfile.TemporaryDirectory()
 WAYS = {
     "default Keras": lambda load: fitting(stock(load)),
@@ -141,17 +152,13 @@ WAYS = {
     "`PerfMonitor`": lambda load: fitting(stock(load), monitor()),
     "`fuse_steps`, `PerfMonitor`": lambda load: fitting(fused(load), monitor()),
     "no metrics": lambda load: fitting(stock(load, metrics=None)),
-    "`PeriodicMetrics`": lambda load: fitting(stock(load), kp.callbacks.PeriodicMetrics()),
+    "`PeriodicMetrics`": lambda load: fitting(stock(load), periodic()),
     "`fuse_steps`, no metrics": lambda load: fitting(fused(load, metrics=None)),
-    "`fuse_steps`, `PeriodicMetrics`": lambda load: fitting(
-        fused(load), kp.callbacks.PeriodicMetrics()
-    ),
-    "256 fused steps, no metrics": lambda load: fitting(
-        kp.fuse_steps(stock(load, metrics=None), 256)
-    ),
-    "256 fused steps, `PeriodicMetrics`": lambda load: fitting(
-        kp.fuse_steps(stock(load), 256), kp.callbacks.PeriodicMetrics()
-    ),
+    "`fuse_steps`, `PeriodicMetrics`": lambda load: fitting(fused(load), periodic()),
+    "progress bar, no metrics": lambda load: fitting(fused(load, metrics=None), verbose=1),
+    "progress bar, `PeriodicMetrics`": lambda load: fitting(fused(load), periodic(), verbose=1),
+    "batch callback, no metrics": lambda load: fitting(fused(load, metrics=None), reader()),
+    "batch callback, `PeriodicMetrics`": lambda load: fitting(fused(load), periodic(), reader()),
     "`evaluate`": lambda load: evaluating(stock(load)),
     "`evaluate`, fused": lambda load: evaluating(fused(load)),
     "`predict`": lambda load: predicting(stock(load)),
@@ -181,4 +188,5 @@ def main(workload, way):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        main(*sys.argv[1:])

@@ -45,10 +45,11 @@ def metrics(rounds):
     fused = ["`fuse_steps`, no metrics", "`fuse_steps`", "`fuse_steps`, `PeriodicMetrics`"]
     compare("wide tabular", plain, 3 * rounds)
     compare("wide tabular", fused, 8 * rounds)
-    compare("small MLP, five metrics", plain, max(round(0.6 * rounds), 2))
-    compare("small MLP, five metrics", fused, 6 * rounds)
-    longer = ["256 fused steps, no metrics", "256 fused steps, `PeriodicMetrics`"]
-    compare("small MLP, five metrics", longer, 6 * rounds)
+    compare("small MLP, five metrics, short epochs", plain, 20 * rounds)
+    compare("small MLP, five metrics", fused, 30 * rounds)
+    for reader in ("progress bar", "batch callback"):
+        ways = [f"{reader}, no metrics", f"{reader}, `PeriodicMetrics`"]
+        compare("small MLP, five metrics", ways, 30 * rounds)
 
 
 def inference(rounds):

@@ -126,26 +126,26 @@ class _GatedChunkCounter(Counter):
     def __init__(self, model: keras.Model, metrics_every_n_steps: int) -> None:
         self._every_n_steps = metrics_every_n_steps
         self._train_step = model.train_step
-        # The next step, and the epoch's first.
-        self._position = tf.Variable(tf.zeros([2], tf.int64), trainable=False)
+        # The next step, the epoch's first, and the batches in a bank.
+        self._position = tf.Variable(tf.zeros([3], tf.int64), trainable=False)
         self.gate = MetricGate(model, metrics_every_n_steps, self._is_due)
         self.gate.withholds_results = False
         self._function = _train_function_around(model, self._advancing_step)
 
     def begin_epoch(self, step: int) -> None:
-        self._position.assign([step, step], read_value=False)
+        self._position.assign([step, step, 0], read_value=False)
 
     def __call__(self, chunk: Any) -> Counted:
         logs = self.gate.run(self._function, chunk)
         return Counted(logs, chunk.steps_run, chunk.samples, chunk.input_seconds)
 
     def _is_due(self) -> Any:
-        step, epoch_first_step = tf.unstack(self._position.read_value())
+        step, epoch_first_step, _ = tf.unstack(self._position.read_value())
         return _is_due(step, epoch_first_step, self._every_n_steps)
 
     def _advancing_step(self, data: Any) -> Any:
         logs = self._train_step(data)
-        self._position.assign_add([1, 0], read_value=False)
+        self._position.assign_add([1, 0, 0], read_value=False)
         return logs
 
 
@@ -156,13 +156,9 @@ class _BankingChunkCounter(_GatedChunkCounter):
         super().__init__(model, metrics_every_n_steps)
         # The multiples among a call's steps, and the epoch's first.
         most_per_call = self._function.steps // metrics_every_n_steps + 2
-        self._bank = MetricBank(_compat.compiled_metrics(model).update_state, most_per_call)
-        self.gate.bank = self._bank
+        update_state = _compat.compiled_metrics(model).update_state
+        self._bank = self.gate.bank = MetricBank(update_state, most_per_call, self._position)
         self.gate.withholds_results = True
-
-    def begin_epoch(self, step: int) -> None:
-        super().begin_epoch(step)
-        self._bank.discard()
 
     def __call__(self, chunk: Any) -> Counted:
         self._bank.make_room()

@@ -24,9 +24,14 @@ class MetricBank:
     Args:
         update_state: That of metrics whose result does not depend on when it is called.
         most_per_call: How many batches one call of the train function can deposit.
+        counts: Three integers, of which the last is the bank's count of batches. It shares a
+            variable with the step count, because each variable slows every call.
     """
 
-    def __init__(self, update_state: Callable[..., None], most_per_call: int) -> None:
+    def __init__(
+        self, update_state: Callable[..., None], most_per_call: int, counts: tf.Variable
+    ) -> None:
+        self._counts = counts
         self._update_state = update_state
         self._most_per_call = most_per_call
         self._specs: Any = None
@@ -45,10 +50,10 @@ class MetricBank:
         if not self._shelves or specs != self._specs:
             return False
         # Writing on every step, to the next free slot, is cheaper than a conditional.
-        slot = self._count.read_value()
+        slot = self._counts[-1]
         for shelf, tensor in zip(self._shelves, tensors, strict=True):
             tf.raw_ops.ResourceScatterUpdate(resource=shelf.handle, indices=slot, updates=tensor)
-        self._count.assign_add(tf.cast(is_due, tf.int64), read_value=False)
+        self._counts.assign_add(tf.cast(is_due, tf.int64) * [0, 0, 1], read_value=False)
         return True
 
     def make_room(self) -> None:
@@ -57,15 +62,9 @@ class MetricBank:
             self.settle()
         self._most_held += self._most_per_call
 
-    def discard(self) -> None:
-        """Drops what an interrupted `fit` left."""
-        if self._most_held and self._shelves:
-            self._count.assign(0, read_value=False)
-        self._most_held = 0
-
     def settle(self) -> None:
         self._most_held = 0
-        if not (self._shelves and self._count.numpy()):
+        if not (self._shelves and self._counts.numpy()[-1]):
             return
         try:
             self._update_all()
@@ -81,7 +80,6 @@ class MetricBank:
             with tf.init_scope():
                 # Metrics make their variables in the first update, and a later trace may make none.
                 tf.function(self._update, autograph=False).get_concrete_function(specs)
-                self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
                 self._shelves = [
                     tf.Variable(tf.zeros([slots, *each.shape], each.dtype), trainable=False)
                     for each in tensors
@@ -92,7 +90,7 @@ class MetricBank:
         self._update_state(*arguments[0], **arguments[1])
 
     def _update_in_turn(self) -> None:
-        count = self._count.read_value()
+        count = self._counts[-1]
 
         def update(slot: Any) -> list[Any]:
             held = (tf.gather(shelf, slot) for shelf in self._shelves)
@@ -100,7 +98,7 @@ class MetricBank:
             return [slot + 1]
 
         tf.while_loop(lambda slot: slot < count, update, [tf.zeros_like(count)])
-        self._count.assign(0, read_value=False)
+        self._counts.assign_sub(count * [0, 0, 1], read_value=False)
 
 
 def may_defer_metrics(model: keras.Model) -> bool:

@@ -121,8 +121,8 @@ def test_an_interrupted_fit_leaves_nothing_to_the_next(error_at, monkeypatch):
 
 
 def test_an_update_that_xla_cannot_compile_runs_without_it():
-    seen = []
-    bank = MetricBank(lambda value: tf.numpy_function(seen.append, [value], []), most_per_call=1)
+    seen, counts = [], tf.Variable(tf.zeros([3], tf.int64))
+    bank = MetricBank(lambda value: tf.numpy_function(seen.append, [value], []), 1, counts)
     step = tf.function(lambda is_due, value: bank.deposit(is_due, ((value,), {})))
     for value in range(5):
         step(tf.constant(value % 2 == 0), tf.constant(value))
