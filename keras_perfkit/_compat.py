@@ -170,6 +170,11 @@ def reads_logs_on_threads(callbacks: keras.callbacks.CallbackList) -> bool:
     return bool(private(callbacks, "_async_train"))
 
 
+def progress_bar_ends_with_a_mean() -> bool:
+    """Whether an epoch's last line averages the batch logs, and so needs each of them."""
+    return Version(keras.__version__) < Version("3.11")
+
+
 def jax_stacks_batches(epoch_iterator: Any) -> bool:
     """Whether the iterator gives all batches of an execution at once, for `batches_in_stack`."""
     takes = inspect.signature(epoch_iterator.data_adapter.get_jax_iterator).parameters

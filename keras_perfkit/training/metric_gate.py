@@ -10,13 +10,10 @@ import tensorflow as tf
 
 from keras_perfkit import _compat
 from keras_perfkit._notices import warn
-from keras_perfkit.training.hook_timer import acts_on_each_batch
 from keras_perfkit.training.logs import as_floats
 from keras_perfkit.training.metric_bank import MetricBank
 from keras_perfkit.training.observer import Logs, holds_multiple
 from keras_perfkit.training.overriding import overriding
-
-_PROGRESS_BAR_LAG_SECONDS = 0.2
 
 
 class MetricGate:
@@ -50,11 +47,12 @@ class MetricGate:
         self._withheld: set[str] = set()
         self._last_values: Logs = {}
         self._is_stale = False
-        self._lag_seconds = self._refresh_at = 0.0
+        self._lag_seconds, self._refreshed_at = 0.0, -math.inf
+        self._epoch_is_new = True
 
     def begin_epoch(self, lag_seconds: float) -> None:
-        """Until the epoch ends, the values in the logs may be `lag_seconds` old."""
-        self._lag_seconds, self._refresh_at = lag_seconds, 0.0
+        """Batch logs get the values once in `lag_seconds`, and with 0 always."""
+        self._lag_seconds, self._epoch_is_new = lag_seconds, True
 
     def run(self, train_function: Callable[[Any], Logs], iterator: Any) -> Logs:
         # Round the outer call, since the threads of replicas interleave inside the train step.
@@ -77,8 +75,12 @@ class MetricGate:
         self._is_stale |= was_due
         if self._lag_seconds == math.inf:
             return {}
-        if perf_counter() >= self._refresh_at:
-            self._refresh()
+        is_first, self._epoch_is_new = self._epoch_is_new, False
+        if (now := perf_counter()) - self._refreshed_at < self._lag_seconds:
+            # A progress bar keeps what it was given, and takes its order from the first logs.
+            return self._last_values if is_first else {}
+        self._refresh()
+        self._refreshed_at = now
         return self._last_values
 
     def end_epoch(self) -> Logs:
@@ -99,7 +101,7 @@ class MetricGate:
         elif self._withheld:
             results = as_floats(self._read_results())
             self._last_values = {name: results[name] for name in self._withheld}
-        self._is_stale, self._refresh_at = False, perf_counter() + self._lag_seconds
+        self._is_stale = False
 
     def _gated_compute_metrics(self, *args: Any, **kwargs: Any) -> Any:
         self.was_reached = True
@@ -128,14 +130,6 @@ class MetricGate:
 def _is_same(logged: Any, result: Any) -> bool:
     """In an eager step, older releases of Keras log each result as a float."""
     return logged is result or (isinstance(logged, float) and bool(logged == result))
-
-
-def lag_that_goes_unseen(callbacks: list[Any]) -> float:
-    """For how many seconds batch logs may go without the metrics' latest values."""
-    readers = [each for each in callbacks if acts_on_each_batch(each)]
-    if any(type(each) is not keras.callbacks.ProgbarLogger for each in readers):
-        return 0.0
-    return _PROGRESS_BAR_LAG_SECONDS if any(each.verbose == 1 for each in readers) else math.inf
 
 
 def warn_if_gate_is_idle(gate: MetricGate | None) -> None:

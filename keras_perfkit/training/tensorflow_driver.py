@@ -11,7 +11,8 @@ from keras_perfkit.data.reading import shapes_of
 from keras_perfkit.training.chunks import Chunk
 from keras_perfkit.training.counters import Counter, counter_for
 from keras_perfkit.training.driver import Counted, Driver
-from keras_perfkit.training.metric_gate import lag_that_goes_unseen, warn_if_gate_is_idle
+from keras_perfkit.training.log_readers import lag_that_goes_unseen
+from keras_perfkit.training.metric_gate import warn_if_gate_is_idle
 from keras_perfkit.training.overriding import overriding
 from keras_perfkit.training.workers import worker_of
 

@@ -1,3 +1,5 @@
+import math
+
 import keras
 import pytest
 import tensorflow as tf
@@ -5,6 +7,7 @@ from support import UpdateCounter, assert_same_weights, dataset, fit, tiny_model
 
 import keras_perfkit as kp
 from keras_perfkit.callbacks import PeriodicMetrics
+from keras_perfkit.training.log_readers import lag_that_goes_unseen
 
 MODES = {
     "graph": {},
@@ -96,3 +99,20 @@ def test_warns_when_there_are_no_metrics():
 def test_bad_argument():
     with pytest.raises(ValueError, match="every_n_steps=0"):
         PeriodicMetrics(0)
+
+
+def test_callbacks_that_save_by_epoch_get_its_metrics(tmp_path):
+    savers = [
+        keras.callbacks.ModelCheckpoint(tmp_path / "{updates:.0f}.keras"),
+        keras.callbacks.TensorBoard(tmp_path / "board"),
+        keras.callbacks.TerminateOnNaN(),
+    ]
+    assert lag_that_goes_unseen(savers) == math.inf
+    fit(tiny_model(metrics=[UpdateCounter()]), dataset(40), PeriodicMetrics(7), *savers, epochs=3)
+    assert sorted(each.stem for each in tmp_path.glob("*.keras")) == ["2", "3"]
+
+
+def test_a_checkpoint_by_batch_gets_that_batchs_metrics(tmp_path):
+    saver = keras.callbacks.ModelCheckpoint(tmp_path / "{updates:.0f}.keras", save_freq=4)
+    fit(tiny_model(metrics=[UpdateCounter()]), dataset(48), PeriodicMetrics(3), saver)
+    assert sorted(each.stem for each in tmp_path.glob("*.keras")) == ["2", "3", "4"]
