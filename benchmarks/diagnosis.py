@@ -19,7 +19,8 @@ from xprof.convert.raw_to_tool_data import xspace_to_tool_data
 import keras_perfkit as kp
 
 EPOCHS = 4
-ROUNDS = 7
+# Quick steps are the noisiest to time, and get the most rounds from this.
+FEWEST_ROUNDS, LEAST_SECONDS = 7, 80
 
 
 def epoch_seconds(set_up, *callbacks):
@@ -52,7 +53,8 @@ def try_out(index):
             after = fixed.set_up()
             epoch_seconds(after)  # `fuse_steps` settles on a loop.
             # Each gain has a prediction of its own, since the machine's speed drifts.
-            for _ in range(ROUNDS):
+            deadline = time.perf_counter() + LEAST_SECONDS
+            while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < deadline:
                 if run.expected == "retracing":
                     # XLA keeps what it compiled, so this run starts anew. It is timed alone,
                     # because the monitor goes on tracing it in search of steady steps.
@@ -67,7 +69,8 @@ def try_out(index):
 
 def main(*indices):
     indices = indices or range(len(RUNS))
-    print("\n| run | planted | verdict | headroom | measured gain | XProf |\n" + "| --- " * 6 + "|")
+    print("\n| run | planted | verdict | headroom | measured gain | rounds | XProf |")
+    print("| --- " * 7 + "|")
     right, errors = 0, []
     for index in indices:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
@@ -83,7 +86,15 @@ def main(*indices):
             measured = f"{gain:.2f}x ({min(gains):.2f} to {max(gains):.2f})"
         verdict = "right" if report.verdict == run.expected else f"**{report.verdict}**"
         headroom = f"{predicted:.2f}x" if predicted else ""
-        cells = (run.describe(), run.expected, verdict, headroom, measured, theirs)
+        cells = (
+            run.describe(),
+            run.expected,
+            verdict,
+            headroom,
+            measured,
+            str(len(rounds)),
+            theirs,
+        )
         print(f"| {' | '.join(cells)} |", flush=True)
     close = sum(error <= 0.25 for error in errors)
     print(f"\n{right} of {len(indices)} verdicts are right.", end=" ")

@@ -100,6 +100,12 @@ def shuffled_arrays(epoch_iterator: Any, stages: list[tuple[str, Any]]) -> Shuff
     return ShuffledArrays(stages[1][1], list(private(stages[4][1], "_tensors")), adapter.batch_size)
 
 
+def python_pass_starters(adapter: Any) -> dict[str, Callable[[], Iterator[Any]]]:
+    """The attributes that a data adapter calls to read a generator, or a workerless `PyDataset`."""
+    names = ("generator", "_finite_generator", "_infinite_generator")
+    return {name: getattr(adapter, name) for name in names if hasattr(adapter, name)}
+
+
 def takes_one_batch_in_a_list(model: keras.Model) -> bool:
     """Whether `train_function` is Keras's own, and runs one step a call."""
     return is_stock(model.train_function) and model.steps_per_execution == 1

@@ -5,11 +5,12 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from statistics import median
+from statistics import fmean, median
 from time import perf_counter
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_perfkit import _compat
@@ -34,29 +35,38 @@ _ACTS_ON_VARIABLES_ALONE = re.compile(
 _DRAWS_FROM_A_STREAM = re.compile(r"Random.*|Cudnn.*")
 
 
-def time_fused_step(model: keras.Model, epoch_iterator: Any, batch: Any) -> float | None:
-    """Milliseconds a step, with input that is free. None if the steps could not be undone."""
+def time_fused_step(
+    model: keras.Model, epoch_iterator: Any, batch: Any, is_from_python: bool
+) -> float | None:
+    """Milliseconds a step on a batch that takes no making. None if the steps could not be undone.
+
+    With `is_from_python` it still passes from Python into TensorFlow, as a Python loader's do.
+    """
     variables = _all_that_changes(model, batch, may_draw=True)
     if variables is None:
         return None
-    is_stacked = stacked(epoch_iterator, _STEPS) is not None
-    source = (_endless_stacks if is_stacked else _endless_batches)(batch, epoch_iterator)
+    if stacked(epoch_iterator, _STEPS) is None:
+        source = _endless_batches(batch, epoch_iterator, is_from_python)
+    else:
+        source = _endless_stacks(batch, epoch_iterator)
     function = FusedFunction(model, "train", _STEPS, "auto")
     with _restoring(variables), warnings.catch_warnings():
         warnings.simplefilter("ignore", PerfkitWarning)
         function(Chunk(source, 4))
-        return _median_ms(lambda: function(Chunk(source, _STEPS))) / _STEPS
+        return _typical_ms(lambda: function(Chunk(source, _STEPS))) / _STEPS
 
 
-def time_plain_step(model: keras.Model, epoch_iterator: Any, batch: Any) -> float | None:
+def time_plain_step(
+    model: keras.Model, epoch_iterator: Any, batch: Any, is_from_python: bool
+) -> float | None:
     """The same for the model's own train function, which needs no further compiling."""
     variables = _all_that_changes(model, batch, may_draw=False)
     if variables is None:
         return None
-    source = _endless_batches(batch, epoch_iterator)
+    source = _endless_batches(batch, epoch_iterator, is_from_python)
     with _restoring(variables):
         model.train_function(source)
-        ms = _median_ms(lambda: as_floats(model.train_function(source)))
+        ms = _typical_ms(lambda: as_floats(model.train_function(source)))
     return ms / int(model.steps_per_execution)
 
 
@@ -74,13 +84,14 @@ def _all_that_changes(model: keras.Model, batch: Any, may_draw: bool) -> list[An
     return None if size > _MOST_BYTES_COPIED or _writes_without_reading(step) else variables
 
 
-def _median_ms(call: Callable[[], object]) -> float:
+def _typical_ms(call: Callable[[], object]) -> float:
+    """A mean, as the clocks of a `fit` give, from the middle of three stretches."""
     times: list[float] = []
     while len(times) < 3 or sum(times) < _SECONDS_TIMED:
         started_at = perf_counter()
         call()
         times.append(perf_counter() - started_at)
-    return 1000 * median(times)
+    return 1000 * median(map(fmean, np.array_split(times, 3)))
 
 
 def batch_of_zeros(spec: Any, batch_size: int) -> Any:
@@ -103,8 +114,12 @@ def _writes_without_reading(step: Any) -> bool:
     )
 
 
-def _endless_batches(batch: Any, epoch_iterator: Any) -> Any:
+def _endless_batches(batch: Any, epoch_iterator: Any, is_from_python: bool) -> Any:
     spec = _compat.epoch_data(epoch_iterator).element_spec
+    if is_from_python and all(isinstance(each, tf.TensorSpec) for each in tf.nest.flatten(spec)):
+        arrays = itertools.repeat(tf.nest.map_structure(np.asarray, batch))
+        dataset = tf.data.Dataset.from_generator(lambda: arrays, output_signature=spec)
+        return iter(dataset.prefetch(tf.data.AUTOTUNE))
     variant = tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(batch).repeat())
     return iter(untuned(tf.data.experimental.from_variant(variant, spec).prefetch(2)))
 

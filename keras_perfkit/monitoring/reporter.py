@@ -57,7 +57,9 @@ class Reporter(Observer):
         self._began, self._draft_due = perf_counter(), 0.0
         self._clock = StepClock(Capture.is_running)
         self._memory = MemoryWatcher(folder, every_n_steps=50, time_budget=0.005)
-        self._timekeeper = Timekeeper(run.hook_timer, run.observers, Capture.is_running)
+        self._timekeeper = Timekeeper(
+            run.hook_timer, run.loader_timer, run.observers, Capture.is_running
+        )
         self._timeline = Timeline(self._latest_memory)
         self._batches = BatchWatch(batch_spec(run))
         self._tracer = WindowTracer(schedule, folder, run, run.model)

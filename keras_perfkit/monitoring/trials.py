@@ -20,7 +20,12 @@ def with_a_trial(evidence: Evidence, run: FitRun, batches: BatchWatch) -> Eviden
         return evidence
     # Padding makes every batch as large as the largest.
     batch = batches.largest_batch if kind == "padded" else batches.first_batch
-    ms = _step_ms(run, batch, batches.batch_size, is_fused=kind == "fused")
+    is_python_loader = evidence.circumstances.data_kind in ("PyDataset", "generator")
+    # The advice for a slow loader replaces it, or counts the cost of its workers apart.
+    keeps_loader = diagnose(evidence).verdict != "input-bound"
+    ms = _step_ms(
+        run, batch, batches.batch_size, kind == "fused", is_python_loader and keeps_loader
+    )
     if kind == "fused":
         return dataclasses.replace(evidence, fused_step_ms=ms)
     return dataclasses.replace(evidence, plain_step_ms=ms)
@@ -46,14 +51,18 @@ def _trial_worth_running(evidence: Evidence) -> Literal["fused", "plain", "padde
     return "plain" if is_waiting and setup.may_repeat_steps else None
 
 
-def _step_ms(run: FitRun, batch: Any, batch_size: int, is_fused: bool) -> float | None:
+def _step_ms(
+    run: FitRun, batch: Any, batch_size: int, is_fused: bool, is_from_python: bool
+) -> float | None:
     from keras_perfkit.fusion import trial
 
     if batch is None:
         batch = trial.batch_of_zeros(batch_spec(run), batch_size)
     time_step = trial.time_fused_step if is_fused else trial.time_plain_step
     try:
-        return None if batch is None else time_step(run.model, run.epoch_iterator, batch)
+        if batch is None:
+            return None
+        return time_step(run.model, run.epoch_iterator, batch, is_from_python)
     except Exception as error:
         what = "`fuse_steps`" if is_fused else "steps on a ready batch"
         warn(f"Trying {what} failed ({describe(error)}), so its gain is an estimate.")

@@ -49,6 +49,7 @@ class SteadyTimes:
         validation_ms: In validation, without its callbacks.
         callbacks: In the callbacks' hooks, costliest first.
         cpu_share: The part of the usable cores that the process kept busy, from 0 to 1.
+        loader_ms: In the code of a generator or a `PyDataset` without workers, on whichever thread.
     """
 
     steps: int
@@ -59,6 +60,7 @@ class SteadyTimes:
     validation_ms: float
     callbacks: tuple[CallbackCost, ...]
     cpu_share: float
+    loader_ms: float | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ _PASSING_A_BATCH_MS = 1.0
 _WORTH_WORKERS = 1.25
 # The rest of a step's overhead is TensorFlow's dispatch, which leaves the GIL free.
 _MOST_GIL_MS = 1.0
+# TensorFlow's part in each batch of a Python loader. It comes after the user's, on the same thread.
+_MOST_CONVERTING_MS = 0.5
 _NOTABLE_EPOCH_CHANGE_SHARE = 0.2
 _PURE_PYTHON = "For pure Python work, add `use_multiprocessing=True`."
 _TUNING = Advice(
@@ -101,6 +103,10 @@ def against_retracing(evidence: Evidence, gain: float | None) -> tuple[Advice, .
 def background_loading_ms(evidence: Evidence) -> float:
     """The loader's work, which hides behind slow steps and becomes the limit for fast ones."""
     kind, trace = evidence.circumstances.data_kind, evidence.steady_trace
+    loader_ms = evidence.times and evidence.times.loader_ms
+    if loader_ms and evidence.circumstances.is_tensorflow:
+        # A tried step included the converting.
+        return loader_ms + min(evidence.fused_step_ms or math.inf, _MOST_CONVERTING_MS)
     if not trace or kind == "arrays" or evidence.window_met_a_filling_cache:
         return 0.0
     hidden = trace.pipeline_ms

@@ -13,6 +13,7 @@ import keras
 from keras_perfkit import _compat, backends
 from keras_perfkit.training.driver import Driver
 from keras_perfkit.training.hook_timer import HookTimer
+from keras_perfkit.training.loader_timer import LoaderTimer
 from keras_perfkit.training.observer import Execution, Logs, Observer, Observers
 from keras_perfkit.training.overriding import overriding
 
@@ -91,6 +92,13 @@ class FitRun:
         timer = HookTimer()
         timed = timer.timed(self._callbacks.callbacks)
         self._exit.enter_context(overriding(self._callbacks, callbacks=timed))
+        return timer
+
+    @functools.cached_property
+    def loader_timer(self) -> LoaderTimer:
+        """Passes over the data are timed from when this is first asked for."""
+        timer = LoaderTimer()
+        self._exit.enter_context(timer.timing(self.epoch_iterator))
         return timer
 
     def _hooks(self, callbacks: keras.callbacks.CallbackList) -> dict[str, Callable[..., None]]:

@@ -8,6 +8,7 @@ from typing import Any
 from keras_perfkit.records.timing import FEWEST_STEADY_STEPS, CallbackCost, RunSplit, SteadyTimes
 from keras_perfkit.system import cpu
 from keras_perfkit.training.hook_timer import HookTimer
+from keras_perfkit.training.loader_timer import LoaderTimer
 from keras_perfkit.training.observer import Execution, Observer, Observers
 
 
@@ -17,9 +18,14 @@ class Timekeeper(Observer):
     job = "Timing the steps"
 
     def __init__(
-        self, hooks: HookTimer, observers: Observers, is_profiling: Callable[[], bool]
+        self,
+        hooks: HookTimer,
+        loader: LoaderTimer,
+        observers: Observers,
+        is_profiling: Callable[[], bool],
     ) -> None:
         self._hooks = hooks
+        self._loader = loader
         self._observers = observers
         self._is_profiling = is_profiling
         self._steps = self._steady_steps = 0
@@ -76,6 +82,7 @@ class Timekeeper(Observer):
         hooks = [CallbackCost(*key, period[key] * ms_a_step) for key in self._hooks.seconds]
         between_steps_ms = period["steady gap"] * ms_a_steady_step
         epoch_change_ms = self._least_epoch_change * epochs * ms_a_step
+        loaded = period["loaded batches"]
         return SteadyTimes(
             steps=round(period["steady steps"]),
             call_ms=period["steady call"] * ms_a_steady_step,
@@ -85,6 +92,7 @@ class Timekeeper(Observer):
             validation_ms=period["validation"] * ms_a_step,
             callbacks=tuple(sorted(hooks, key=lambda each: -each.ms_per_step)),
             cpu_share=min(period["cpu"] / period["wall"] / cpu.usable_cores(), 1.0),
+            loader_ms=1000 * period["loader"] / loaded if loaded else None,
         )
 
     @property
@@ -115,6 +123,8 @@ class Timekeeper(Observer):
             "steady call": self._steady_call,
             "steady gap": self._steady_gap,
             "steady fetch": self._steady_fetch,
+            "loader": self._loader.seconds,
+            "loaded batches": self._loader.batches,
             "validation": self._hooks.validation_seconds,
             "callbacks": sum(self._hooks.seconds.values()),
             "observers": self._observers.seconds,

@@ -3,8 +3,17 @@
 import keras
 import pytest
 import tensorflow as tf
-from support import SlowBatches, assert_same_weights, dataset, fit, slow_dataset, tiny_model
+from support import (
+    Batches,
+    SlowBatches,
+    assert_same_weights,
+    dataset,
+    fit,
+    slow_dataset,
+    tiny_model,
+)
 
+from keras_perfkit import PerfkitWarning
 from keras_perfkit.callbacks import PerfMonitor
 from keras_perfkit.fusion import trial
 from keras_perfkit.monitoring import trials
@@ -13,8 +22,8 @@ from keras_perfkit.monitoring import trials
 @pytest.fixture
 def timed(monkeypatch):
     """The step time of each trial that ran."""
-    results, measure = [], trial._median_ms
-    monkeypatch.setattr(trial, "_median_ms", lambda call: results.append(measure(call)) or 1.0)
+    results, measure = [], trial._typical_ms
+    monkeypatch.setattr(trial, "_typical_ms", lambda call: results.append(measure(call)) or 1.0)
     return results
 
 
@@ -114,8 +123,8 @@ def test_a_slow_loader_that_is_advised_to_fuse_is_tried_fused(tmp_path):
 def test_a_run_that_retraces_is_tried_on_its_largest_batch(monkeypatch, tmp_path):
     tried, time_step = [], trial.time_plain_step
 
-    def noting(model, epoch_iterator, batch):
-        tried.append((batch[0].shape, time_step(model, epoch_iterator, batch) > 0))
+    def noting(model, epoch_iterator, batch, is_from_python):
+        tried.append((batch[0].shape, time_step(model, epoch_iterator, batch, False) > 0))
         return 1000.0
 
     monkeypatch.setattr(trial, "time_plain_step", noting)
@@ -128,3 +137,18 @@ def test_a_run_that_retraces_is_tried_on_its_largest_batch(monkeypatch, tmp_path
     fit(model, data, monitor)
     assert (monitor.report.verdict, tried) == ("retracing", [((4, 25, 3), True)])
     assert monitor.report.headroom < 1
+
+
+@pytest.mark.parametrize(("loader", "is_kept"), [(Batches, True), (SlowBatches, False)])
+def test_a_python_loader_is_part_of_the_trial_unless_the_advice_replaces_it(
+    loader, is_kept, timed, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(trials, "_trial_worth_running", lambda evidence: "plain")
+    choices, make_source = [], trial._endless_batches
+    monkeypatch.setattr(
+        trial, "_endless_batches", lambda *args: choices.append(args[-1]) or make_source(*args)
+    )
+    # With no trace, only a wait that is most of the step gives a verdict.
+    with pytest.warns(PerfkitWarning, match="nothing was traced"):
+        fit(tiny_model(), loader(80), PerfMonitor(tmp_path, start_step=1000, verbose=False))
+    assert (choices, len(timed)) == ([is_kept], 1)

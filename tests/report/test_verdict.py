@@ -169,6 +169,20 @@ def test_a_python_loaders_wait_for_the_gil_is_no_limit_to_fusing(data_kind, head
 
 
 @pytest.mark.parametrize(
+    ("loader", "tried", "step"), [(0.01, 0.3, 0.31), (1, 0.3, 1.3), (1, 0.9, 1.5), (0.1, 0.9, 0.9)]
+)
+def test_a_timed_loader_limits_fusing_whatever_the_trace_says(loader, tried, step):
+    found = evidence(compute=1, overhead=3, data_kind="generator")
+    found = dataclasses.replace(
+        found,
+        trace=dataclasses.replace(found.trace, pipeline_ms=3.5),
+        times=dataclasses.replace(found.times, loader_ms=loader),
+        fused_step_ms=tried,
+    )
+    assert diagnose(found).headroom == pytest.approx(4 / step)
+
+
+@pytest.mark.parametrize(
     ("loading", "rules", "step", "workers"),
     [
         (9.5, {"pydataset-one-worker"}, 3, 6),
