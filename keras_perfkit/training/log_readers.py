@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from keras_perfkit import _compat
 from keras_perfkit.training.hook_timer import acts_on_each_batch
@@ -11,8 +12,12 @@ from keras_perfkit.training.hook_timer import acts_on_each_batch
 _PROGRESS_BAR_LAG_SECONDS = 0.2
 
 
-def lag_that_goes_unseen(callbacks: list[Any]) -> float:
+def lag_that_goes_unseen(model: keras.Model, callbacks: list[Any]) -> float:
     """For how many seconds batch logs may go without the metrics."""
+    # Reading a metric takes all workers at once, and an eager step reads it by itself.
+    has_strategy = model.distribute_strategy is not tf.distribute.get_strategy()
+    if has_strategy or tf.distribute.has_strategy() or model.run_eagerly:
+        return 0.0
     return min(map(_lag_for, callbacks), default=math.inf)
 
 

@@ -103,8 +103,9 @@ class MetricBank:
 
 def may_defer_metrics(model: keras.Model) -> bool:
     """A user's step could read the results, and a user's metric anything that training changes."""
-    is_stock = _compat.is_stock(model.train_step) and _compat.is_stock(model.compute_metrics)
-    return is_stock and _compat.has_only_stock_metrics(model)
+    lister = type(model).metrics.fget
+    methods = (model.train_step, model.compute_metrics, model.get_metrics_result, lister)
+    return all(map(_compat.is_stock, methods)) and _compat.has_only_stock_metrics(model)
 
 
 def _can_hold(leaf: Any) -> bool:

@@ -40,11 +40,7 @@ class TensorFlowDriver(Driver):
             _compat.has_mask(tf.zeros([]))
         batch_loop = _compat.batch_loop_context(self._epoch_iterator)
         self.metrics_every_n_steps = steps
-        # Reading a metric takes all workers at once, and an eager step reads it by itself.
-        if self.model.distribute_strategy is tf.distribute.get_strategy() and not (
-            tf.distribute.has_strategy() or self.model.run_eagerly
-        ):
-            self._lag_seconds = lag_that_goes_unseen(self._callbacks)
+        self._lag_seconds = lag_that_goes_unseen(self.model, self._callbacks)
 
         @contextmanager
         def catching_up() -> Iterator[None]:

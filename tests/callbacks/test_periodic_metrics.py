@@ -107,8 +107,9 @@ def test_callbacks_that_save_by_epoch_get_its_metrics(tmp_path):
         keras.callbacks.TensorBoard(tmp_path / "board"),
         keras.callbacks.TerminateOnNaN(),
     ]
-    assert lag_that_goes_unseen(savers) == math.inf
-    fit(tiny_model(metrics=[UpdateCounter()]), dataset(40), PeriodicMetrics(7), *savers, epochs=3)
+    model = tiny_model(metrics=[UpdateCounter()])
+    assert lag_that_goes_unseen(model, savers) == math.inf
+    fit(model, dataset(40), PeriodicMetrics(7), *savers, epochs=3)
     assert sorted(each.stem for each in tmp_path.glob("*.keras")) == ["2", "3"]
 
 

@@ -82,6 +82,15 @@ def test_a_metric_of_the_users_sees_the_model_as_it_was_at_that_step():
     assert_as_plain_steps(make_model, dataset(40))
 
 
+def test_a_model_that_derives_a_result_gets_the_others():
+    class Deriving(keras.Model):
+        def get_metrics_result(self):
+            results = super().get_metrics_result()
+            return {**results, "doubled": 2 * results["mae"]}
+
+    assert_as_plain_steps(lambda: tiny_model(model_class=Deriving, metrics=["mae"]), dataset(40))
+
+
 def test_a_batch_callback_gets_current_values_also_after_a_fit_without_one():
     def batch_values(model):
         seen = []
