@@ -58,7 +58,7 @@ class Reporter(Observer):
         self._clock = StepClock(Capture.is_running)
         self._memory = MemoryWatcher(folder, every_n_steps=50, time_budget=0.005)
         self._timekeeper = Timekeeper(
-            run.hook_timer, run.loader_timer, run.observers, Capture.is_running
+            run.hook_timer, run.loader_timer, run.observers, Capture.is_running, run.seconds_paused
         )
         self._timeline = Timeline(self._latest_memory)
         self._batches = BatchWatch(batch_spec(run))
@@ -103,6 +103,7 @@ class Reporter(Observer):
             retracing=self._batches.retracing(),
             trace=next(reversed(self._tracer.summaries), None),
             epoch_change_seconds=self._timekeeper.epoch_change_seconds,
+            pause_seconds=self._run.seconds_paused(),
             steps_per_call=self._clock.most_steps_per_execution,
         )
 

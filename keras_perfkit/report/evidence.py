@@ -73,6 +73,7 @@ class Evidence:
     retracing: Retracing
     trace: TraceSummary | None
     epoch_change_seconds: float = 0.0
+    pause_seconds: float = 0.0
     steps_per_call: int = 1
     fused_step_ms: float | None = None
     plain_step_ms: float | None = None

@@ -87,8 +87,7 @@ def _retracing(evidence: Evidence) -> Diagnosis | None:
     if seen.count > _ORDINARY_RETRACES and run.retracing >= NOTABLE_SHARE * total:
         step_ms = evidence.plain_step_ms or (times.call_ms if times else traced_ms)
         left = total - run.retracing + seen.steps * step_ms / 1000
-        # The changes of epoch stay, but TensorFlow's pause in them is no longer than the epoch.
-        between = min(evidence.epoch_change_seconds, left)
+        between = evidence.epoch_change_seconds
         headroom = (total + between) / (left + between) if step_ms else None
         reason = (
             f"The train step was traced or compiled again {seen.count:,} times, which took "
@@ -154,16 +153,24 @@ def _loss(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis
         headroom = max(advice.without_waiting(evidence, split), _best_gain(steps))
     elif verdict == "callback-bound":
         headroom = advice.without_hook(evidence, split, times.callbacks[0])
-    return Diagnosis(verdict, headroom, reason + _on_validation(split), steps)
+    return Diagnosis(verdict, headroom, reason + _asides(evidence, split), steps)
 
 
 def _best_gain(steps: tuple[Advice, ...]) -> float:
     return max((each.gain for each in steps if each.gain), default=1.0)
 
 
-def _on_validation(split: StepSplit) -> str:
-    share = split.validation_ms / split.total_ms
-    return f" Validation takes {share:.0%} of the whole time." if share >= NOTABLE_SHARE else ""
+def _asides(evidence: Evidence, split: StepSplit) -> str:
+    """Large costs that the verdict leaves out."""
+    text = ""
+    if (share := split.validation_ms / split.total_ms) >= NOTABLE_SHARE:
+        text += f" Validation takes {share:.0%} of the whole time."
+    if (share := evidence.pause_seconds / evidence.run.total) >= NOTABLE_SHARE:
+        text += (
+            f" TensorFlow also paused between epochs for {share:.0%} of the whole time, to free "
+            "its iterators. An endless dataset or generator with `steps_per_epoch` needs only one."
+        )
+    return text
 
 
 def _compute_bound(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis:
@@ -175,4 +182,4 @@ def _compute_bound(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> 
         reason += f" The costliest layer is {layer.name}, with {layer.share:.0%} of that."
     steps = advice.next_steps(evidence, times, split, "compute-bound")
     # Compute cannot go away, so the headroom is what the best advice would take off.
-    return Diagnosis("compute-bound", _best_gain(steps), reason + _on_validation(split), steps)
+    return Diagnosis("compute-bound", _best_gain(steps), reason + _asides(evidence, split), steps)

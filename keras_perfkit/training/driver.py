@@ -35,6 +35,8 @@ class Driver:
     worker: Worker | None = None
     # The part of `input_seconds` that `fit` spent before it made the call.
     seconds_fetched_ahead = 0.0
+    # What `fit` has spent so far on freeing the iterators of past epochs.
+    seconds_paused = 0.0
 
     def __init__(self, fit: _compat.RunningFit) -> None:
         self.model = fit.model
@@ -58,3 +60,6 @@ class Driver:
     def compiled_unseen(self, counted: Counted) -> bool:
         """Whether the call compiled in a way that the backend does not count."""
         return False
+
+    def close(self) -> None:
+        """The `fit` is over."""

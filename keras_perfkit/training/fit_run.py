@@ -50,6 +50,7 @@ class FitRun:
         self._epoch_is_new = True
         self._exit = ExitStack()
         self._exit.enter_context(overriding(fit.callbacks, **self._hooks(fit.callbacks)))
+        self._exit.callback(self._driver.close)
         self._open.append(self)
 
     @classmethod
@@ -72,6 +73,9 @@ class FitRun:
     @property
     def skips_metrics(self) -> bool:
         return self._driver.metrics_every_n_steps is not None
+
+    def seconds_paused(self) -> float:
+        return self._driver.seconds_paused
 
     @property
     def is_chief(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import perf_counter
 from typing import Any
 
 import tensorflow as tf
@@ -31,6 +32,7 @@ class TensorFlowDriver(Driver):
         self._callbacks = fit.callbacks.callbacks
         self._lag_seconds = 0.0
         self._last_logs: Any = None
+        self._iterator: Any = None
 
     @contextmanager
     def computing_metrics_every(self, steps: int) -> Iterator[None]:
@@ -67,11 +69,21 @@ class TensorFlowDriver(Driver):
             may_lag = self._lag_seconds > 0
             self._counter = counter_for(self.model, iterator, self.metrics_every_n_steps, may_lag)
         if is_new_epoch:
+            self._take_over(iterator)
             self._counter.begin_epoch(first_step)
             if self._counter.gate:
                 self._counter.gate.begin_epoch(self._lag_seconds)
         self._is_first_call, self._is_fused = first_step == 0, isinstance(iterator, Chunk)
         return int(iterator.limit if self._is_fused else self.model.steps_per_execution)
+
+    def _take_over(self, iterator: Any) -> None:
+        """Keras has just let go of the last epoch's, so freeing it happens here, on the clock."""
+        started_at = perf_counter()
+        self._iterator = None if isinstance(iterator, Chunk) else iterator
+        self.seconds_paused += perf_counter() - started_at
+
+    def close(self) -> None:
+        self._iterator = None
 
     def run(self, *arguments: Any) -> Counted:
         counted = self._counter(*arguments)

@@ -23,11 +23,13 @@ class Timekeeper(Observer):
         loader: LoaderTimer,
         observers: Observers,
         is_profiling: Callable[[], bool],
+        seconds_paused: Callable[[], float],
     ) -> None:
         self._hooks = hooks
         self._loader = loader
         self._observers = observers
         self._is_profiling = is_profiling
+        self._seconds_paused = seconds_paused
         self._steps = self._steady_steps = 0
         self._call = self._steady_call = self._steady_gap = self._warm_up = self._retracing = 0.0
         self._steady_fetch = self._in_hooks = 0.0
@@ -128,11 +130,12 @@ class Timekeeper(Observer):
             "validation": self._hooks.validation_seconds,
             "callbacks": sum(self._hooks.seconds.values()),
             "observers": self._observers.seconds,
+            "paused": self._seconds_paused(),
         }
         return Counter({**totals, **self._hooks.seconds})
 
 
 def _epoch_change(epoch: Any) -> float:
     """The seconds of an epoch that went to ending the last and setting up this one."""
-    known = ("call", "steady gap", "callbacks", "validation", "observers")
+    known = ("call", "steady gap", "callbacks", "validation", "observers", "paused")
     return float(max(epoch["wall"] - sum(epoch[each] for each in known), 0))

@@ -1,3 +1,5 @@
+import gc
+import itertools
 import json
 import time
 from pathlib import Path
@@ -18,6 +20,7 @@ from support import (
 
 import keras_perfkit as kp
 from keras_perfkit.callbacks import PerfMonitor
+from keras_perfkit.fusion.passes import untuned
 from keras_perfkit.monitoring import reporter
 from keras_perfkit.report.verdict import diagnose
 
@@ -130,6 +133,41 @@ def test_a_slow_start_of_each_epoch_is_not_called_dispatch(monkeypatch, tmp_path
     fit(tiny_model(), Reshuffling(80), monitor, epochs=3)
     assert monitor.report.reason.startswith("Starting each epoch")
     assert weighed[-1].epoch_change_seconds >= 3 * 0.4
+
+
+def test_a_pause_at_every_change_of_epochs_is_named_apart(tmp_path):
+    batches = list(dataset(80))
+
+    def slow_to_close():
+        try:
+            yield from batches
+        finally:
+            time.sleep(1.0)
+
+    # Keras stops at the known length, so only freeing the iterator closes the generator.
+    data = tf.data.Dataset.from_generator(slow_to_close, output_signature=dataset().element_spec)
+    data = untuned(data.apply(tf.data.experimental.assert_cardinality(len(batches))))
+    monitor = PerfMonitor(tmp_path, try_fusing=False, verbose=False)
+    fit(tiny_model(), data, monitor, epochs=3)
+    assert "TensorFlow also paused between epochs" in monitor.report.reason
+    assert monitor.report.step.overhead_ms < 1000 / len(batches) / 2
+    assert monitor.report.run.other >= 2
+
+
+def test_the_monitor_keeps_no_iterator(tmp_path):
+    closed = []
+
+    def endless():
+        try:
+            yield from itertools.cycle(list(dataset()))
+        finally:
+            closed.append(True)
+
+    data = tf.data.Dataset.from_generator(endless, output_signature=dataset().element_spec)
+    monitor = PerfMonitor(tmp_path, try_fusing=False, verbose=False)
+    fit(tiny_model(), untuned(data), monitor, steps_per_epoch=20)
+    gc.collect()
+    assert closed
 
 
 def test_too_few_steps_are_inconclusive(tmp_path):

@@ -245,7 +245,7 @@ def test_a_worker_that_may_not_be_traced_can_still_name_a_callback(hook, verdict
     assert (diagnosis.verdict, "TensorFlow 2.22" in diagnosis.reason) == (verdict, not hook)
 
 
-@pytest.mark.parametrize(("changes", "headroom"), [(0, 11 / 2), (1, 12 / 3), (50, 13 / 4)])
+@pytest.mark.parametrize(("changes", "headroom"), [(0, 11 / 2), (1, 12 / 3), (50, 61 / 52)])
 def test_changes_of_epoch_outlast_retracing_but_setting_up_does_not(changes, headroom):
     found = dataclasses.replace(evidence(), epoch_change_seconds=changes)
     run = dataclasses.replace(found.run, training=1.0, retracing=10.0, other=changes + 5)
