@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import keras
+from harness import median_interval, speed_up
 from pauses import free_iterators_on_threads
 from planted import RUNS
 from xprof.convert.raw_to_tool_data import xspace_to_tool_data
@@ -19,8 +20,9 @@ from xprof.convert.raw_to_tool_data import xspace_to_tool_data
 import keras_perfkit as kp
 
 EPOCHS = 4
-# Quick steps are the noisiest to time, and get the most rounds from this.
-FEWEST_ROUNDS, LEAST_SECONDS = 7, 80
+# Rounds go on until gain over headroom is known this closely, whatever it is, or time is up.
+FEWEST_ROUNDS, WIDEST_INTERVAL, MOST_SECONDS = 9, 1.3, 200
+LEAST_SECONDS_TIMED = 1.0
 
 
 def epoch_seconds(set_up, *callbacks):
@@ -30,6 +32,21 @@ def epoch_seconds(set_up, *callbacks):
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
     model.fit(**data, epochs=EPOCHS, callbacks=[*own_callbacks, *callbacks, clock], verbose=0)
     return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
+
+
+def quick_epoch_seconds(set_up):
+    """Over enough `fit`s to outlast a hiccup of the machine."""
+    deadline, times = time.perf_counter() + LEAST_SECONDS_TIMED, []
+    while time.perf_counter() < deadline:
+        times.append(epoch_seconds(set_up))
+    return statistics.median(times)
+
+
+def is_settled(rounds, deadline):
+    if len(rounds) < FEWEST_ROUNDS:
+        return False
+    low, _, high = median_interval([gain / headroom for headroom, gain in rounds])
+    return high / low <= WIDEST_INTERVAL or time.perf_counter() > deadline
 
 
 def xprof_verdict(report):
@@ -53,8 +70,8 @@ def try_out(index):
             after = fixed.set_up()
             epoch_seconds(after)  # `fuse_steps` settles on a loop.
             # Each gain has a prediction of its own, since the machine's speed drifts.
-            deadline = time.perf_counter() + LEAST_SECONDS
-            while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < deadline:
+            deadline = time.perf_counter() + MOST_SECONDS
+            while not is_settled(rounds, deadline):
                 if run.expected == "retracing":
                     # XLA keeps what it compiled, so this run starts anew. It is timed alone,
                     # because the monitor goes on tracing it in search of steady steps.
@@ -62,15 +79,15 @@ def try_out(index):
                     slow = epoch_seconds(run.set_up())
                 else:
                     slow = epoch_seconds(before, monitor)
-                gain = slow / epoch_seconds(after)
+                gain = slow / quick_epoch_seconds(after)
                 rounds.append((monitor.report.headroom or 1.0, gain))
     return report, theirs, rounds
 
 
 def main(*indices):
     indices = indices or range(len(RUNS))
-    print("\n| run | planted | verdict | headroom | measured gain | rounds | XProf |")
-    print("| --- " * 7 + "|")
+    print("\n| run | planted | verdict | headroom | gain | gain over headroom | rounds | XProf |")
+    print("| --- " * 8 + "|")
     right, errors = 0, []
     for index in indices:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
@@ -78,12 +95,12 @@ def main(*indices):
         has_a_gain = any(each.gain for each in report.advice)
         run, measured = RUNS[index], "not tried" if has_a_gain else "no advice"
         right += report.verdict == run.expected
-        predicted = report.headroom
+        predicted, ratio = report.headroom, ""
         if rounds:
             headrooms, gains = zip(*rounds, strict=True)
-            predicted, gain = statistics.median(headrooms), statistics.median(gains)
-            errors.append(abs(gain / predicted - 1))
-            measured = f"{gain:.2f}x ({min(gains):.2f} to {max(gains):.2f})"
+            predicted, measured = statistics.median(headrooms), f"{statistics.median(gains):.2f}x"
+            ratio = speed_up(headrooms, gains)
+            errors.append(abs(statistics.median(gain / each for each, gain in rounds) - 1))
         verdict = "right" if report.verdict == run.expected else f"**{report.verdict}**"
         headroom = f"{predicted:.2f}x" if predicted else ""
         cells = (
@@ -92,6 +109,7 @@ def main(*indices):
             verdict,
             headroom,
             measured,
+            ratio,
             str(len(rounds)),
             theirs,
         )

@@ -76,15 +76,21 @@ def race(workload: str, ways: list[str], onednn: bool, sources: list[str], round
     return contenders, times
 
 
-def speed_up(own: list[float], other: list[float]) -> str:
-    """The median of the ratios within rounds, and its 95% interval by the sign test.
+def median_interval(ratios: list[float]) -> tuple[float, float, float]:
+    """The median between the ends of its 95% interval by the sign test.
 
-    Under nine rounds that is their whole range, which under six gives less than 95%.
+    Under nine ratios that is their whole range, which under six gives less than 95%.
     """
-    ratios = sorted(theirs / ours for ours, theirs in zip(own, other, strict=True))
+    ratios = sorted(ratios)
     chances = itertools.accumulate(math.comb(len(ratios), n) for n in range(len(ratios)))
     left_out = max(sum(40 * chance <= 2 ** len(ratios) for chance in chances) - 1, 0)
-    low, middle, high = ratios[left_out], statistics.median(ratios), ratios[-1 - left_out]
+    return ratios[left_out], statistics.median(ratios), ratios[-1 - left_out]
+
+
+def speed_up(own: list[float], other: list[float]) -> str:
+    """The median of the ratios within rounds, with its interval."""
+    ratios = [theirs / ours for ours, theirs in zip(own, other, strict=True)]
+    low, middle, high = median_interval(ratios)
     digits = 1 if middle > 5 else 3 if len(ratios) >= 200 else 2
     return f"{middle:.{digits}f}x ({low:.{digits}f} to {high:.{digits}f})"
 

@@ -25,7 +25,6 @@ from keras_perfkit.training.chunks import Chunk
 from keras_perfkit.training.logs import as_floats
 
 _STEPS = 64
-_SECONDS_TIMED = 0.25
 _MOST_BYTES_COPIED = 256 * 2**20
 _ACTS_ON_VARIABLES_ALONE = re.compile(
     r".*VariableOp|VariableShape|Resource(Gather|Scatter|Apply|SparseApply).*|While|If|Assert|"
@@ -36,7 +35,7 @@ _DRAWS_FROM_A_STREAM = re.compile(r"Random.*|Cudnn.*")
 
 
 def time_fused_step(
-    model: keras.Model, epoch_iterator: Any, batch: Any, is_from_python: bool
+    model: keras.Model, epoch_iterator: Any, batch: Any, is_from_python: bool, seconds: float
 ) -> float | None:
     """Milliseconds a step on a batch that takes no making. None if the steps could not be undone.
 
@@ -53,11 +52,11 @@ def time_fused_step(
     with _restoring(variables), warnings.catch_warnings():
         warnings.simplefilter("ignore", PerfkitWarning)
         function(Chunk(source, 4))
-        return _typical_ms(lambda: function(Chunk(source, _STEPS))) / _STEPS
+        return _typical_ms(lambda: function(Chunk(source, _STEPS)), seconds) / _STEPS
 
 
 def time_plain_step(
-    model: keras.Model, epoch_iterator: Any, batch: Any, is_from_python: bool
+    model: keras.Model, epoch_iterator: Any, batch: Any, is_from_python: bool, seconds: float
 ) -> float | None:
     """The same for the model's own train function, which needs no further compiling."""
     variables = _all_that_changes(model, batch, may_draw=False)
@@ -66,7 +65,7 @@ def time_plain_step(
     source = _endless_batches(batch, epoch_iterator, is_from_python)
     with _restoring(variables):
         model.train_function(source)
-        ms = _typical_ms(lambda: as_floats(model.train_function(source)))
+        ms = _typical_ms(lambda: as_floats(model.train_function(source)), seconds)
     return ms / int(model.steps_per_execution)
 
 
@@ -84,10 +83,10 @@ def _all_that_changes(model: keras.Model, batch: Any, may_draw: bool) -> list[An
     return None if size > _MOST_BYTES_COPIED or _writes_without_reading(step) else variables
 
 
-def _typical_ms(call: Callable[[], object]) -> float:
+def _typical_ms(call: Callable[[], object], seconds: float) -> float:
     """A mean, as the clocks of a `fit` give, from the middle of three stretches."""
     times: list[float] = []
-    while len(times) < 3 or sum(times) < _SECONDS_TIMED:
+    while len(times) < 3 or sum(times) < seconds:
         started_at = perf_counter()
         call()
         times.append(perf_counter() - started_at)

@@ -12,6 +12,9 @@ from keras_perfkit.training.fit_run import FitRun
 
 # A fused trial runs a few hundred steps. Longer steps also lose little by following a wait.
 _LONGEST_STEP_TRIED_MS = 25.0
+# A machine's speed drifts, so a longer trial is a better one, and a longer `fit` can afford it.
+_TRIALS_SHARE_OF_THE_FIT = 0.05
+_TRIAL_SECONDS = (0.25, 2.0)
 
 
 def with_a_trial(evidence: Evidence, run: FitRun, batches: BatchWatch) -> Evidence:
@@ -23,9 +26,10 @@ def with_a_trial(evidence: Evidence, run: FitRun, batches: BatchWatch) -> Eviden
     is_python_loader = evidence.circumstances.data_kind in ("PyDataset", "generator")
     # The advice for a slow loader replaces it, or counts the cost of its workers apart.
     keeps_loader = diagnose(evidence).verdict != "input-bound"
-    ms = _step_ms(
-        run, batch, batches.batch_size, kind == "fused", is_python_loader and keeps_loader
-    )
+    shortest, longest = _TRIAL_SECONDS
+    seconds = min(max(_TRIALS_SHARE_OF_THE_FIT * evidence.run.total, shortest), longest)
+    is_from_python = is_python_loader and keeps_loader
+    ms = _step_ms(run, batch, batches.batch_size, kind == "fused", is_from_python, seconds)
     if kind == "fused":
         return dataclasses.replace(evidence, fused_step_ms=ms)
     return dataclasses.replace(evidence, plain_step_ms=ms)
@@ -52,7 +56,7 @@ def _trial_worth_running(evidence: Evidence) -> Literal["fused", "plain", "padde
 
 
 def _step_ms(
-    run: FitRun, batch: Any, batch_size: int, is_fused: bool, is_from_python: bool
+    run: FitRun, batch: Any, batch_size: int, is_fused: bool, is_from_python: bool, seconds: float
 ) -> float | None:
     from keras_perfkit.fusion import trial
 
@@ -62,7 +66,7 @@ def _step_ms(
     try:
         if batch is None:
             return None
-        return time_step(run.model, run.epoch_iterator, batch, is_from_python)
+        return time_step(run.model, run.epoch_iterator, batch, is_from_python, seconds)
     except Exception as error:
         what = "`fuse_steps`" if is_fused else "steps on a ready batch"
         warn(f"Trying {what} failed ({describe(error)}), so its gain is an estimate.")

@@ -23,7 +23,7 @@ from keras_perfkit.monitoring import trials
 def timed(monkeypatch):
     """The step time of each trial that ran."""
     results, measure = [], trial._typical_ms
-    monkeypatch.setattr(trial, "_typical_ms", lambda call: results.append(measure(call)) or 1.0)
+    monkeypatch.setattr(trial, "_typical_ms", lambda *args: results.append(measure(*args)) or 1.0)
     return results
 
 
@@ -112,6 +112,15 @@ def test_a_run_that_waits_is_tried_without_the_wait(is_allowed, timed, tmp_path)
     assert (monitor.report.verdict, len(timed)) == ("input-bound", is_allowed)
 
 
+@pytest.mark.parametrize(("share", "seconds"), [(0, 0.25), (1000, 2.0)])
+def test_a_trials_length_is_bounded(share, seconds, kind, monkeypatch, tmp_path):
+    lengths = []
+    monkeypatch.setattr(trials, "_TRIALS_SHARE_OF_THE_FIT", share)
+    monkeypatch.setattr(trial, "_typical_ms", lambda call, length: lengths.append(length) or 1.0)
+    monitored(tmp_path, tiny_model())
+    assert lengths == [seconds]
+
+
 def test_a_slow_loader_that_is_advised_to_fuse_is_tried_fused(tmp_path):
     monitor = PerfMonitor(tmp_path, verbose=False)
     fit(tiny_model(), SlowBatches(480), monitor)
@@ -123,8 +132,8 @@ def test_a_slow_loader_that_is_advised_to_fuse_is_tried_fused(tmp_path):
 def test_a_run_that_retraces_is_tried_on_its_largest_batch(monkeypatch, tmp_path):
     tried, time_step = [], trial.time_plain_step
 
-    def noting(model, epoch_iterator, batch, is_from_python):
-        tried.append((batch[0].shape, time_step(model, epoch_iterator, batch, False) > 0))
+    def noting(model, epoch_iterator, batch, *options):
+        tried.append((batch[0].shape, time_step(model, epoch_iterator, batch, *options) > 0))
         return 1000.0
 
     monkeypatch.setattr(trial, "time_plain_step", noting)
