@@ -1,5 +1,6 @@
 """Holds `PerfMonitor`'s verdicts and headroom against runs whose bottleneck is known."""
 
+import dataclasses
 import itertools
 import json
 import re
@@ -57,9 +58,23 @@ def xprof_verdict(report):
     return f"{found[1].lower()} input-bound" if found else "none"
 
 
-def try_out(index):
+def healthy_step_seconds(index):
     warnings.simplefilter("ignore")
-    run, rounds = RUNS[index], []
+    free_iterators_on_threads()
+    run = RUNS[index]
+    set_up = dataclasses.replace(run, callback=None).set_up()
+    epoch_seconds(set_up)
+    return quick_epoch_seconds(set_up) / run.steps_per_epoch
+
+
+def in_a_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        return fresh.submit(function, *arguments).result()
+
+
+def try_out(index, step_seconds):
+    warnings.simplefilter("ignore")
+    run, rounds = dataclasses.replace(RUNS[index], step_seconds=step_seconds), []
     with tempfile.TemporaryDirectory() as logs:
         monitor, before = kp.callbacks.PerfMonitor(logs, verbose=False), run.set_up()
         epoch_seconds(before, monitor)
@@ -90,10 +105,11 @@ def main(*indices):
     print("| --- " * 8 + "|")
     right, errors = 0, []
     for index in indices:
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            report, theirs, rounds = fresh.submit(try_out, index).result()
+        run = RUNS[index]
+        step = in_a_fresh_process(healthy_step_seconds, index) if run.lag or run.callback else 0.0
+        report, theirs, rounds = in_a_fresh_process(try_out, index, step)
         has_a_gain = any(each.gain for each in report.advice)
-        run, measured = RUNS[index], "not tried" if has_a_gain else "no advice"
+        measured = "not tried" if has_a_gain else "no advice"
         right += report.verdict == run.expected
         predicted, ratio = report.headroom, ""
         if rounds:

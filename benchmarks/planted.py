@@ -77,18 +77,25 @@ class SlowLogger(keras.callbacks.Callback):
 
 
 class SlowUpload(keras.callbacks.Callback):
+    def __init__(self, delay):
+        super().__init__()
+        self.delay = delay
+
     def on_epoch_end(self, epoch, logs=None):
-        time.sleep(1.0)
+        time.sleep(self.delay)
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """`delay` is the seconds that the source takes for a batch."""
+    """`lag` is the steps that the source takes for a batch; `callback` is made from a step's time.
+
+    A delay in seconds would hide behind the step on a slower machine, and plant nothing.
+    """
 
     expected: str
     model: str
     source: str
-    delay: float = 0.0
+    lag: float = 0.0
     steps: int | None = None
     options: dict = dataclasses.field(default_factory=dict)
     callback: Callable | None = None
@@ -98,11 +105,20 @@ class Run:
     is_padded: bool = False
     skips_metrics: bool = False
     workers: int = 1
+    step_seconds: float = 0.0
+
+    @property
+    def delay(self):
+        return self.lag * self.step_seconds
+
+    @property
+    def steps_per_epoch(self):
+        return self.steps or MODELS[self.model][2]
 
     def describe(self):
-        notes = [f"{1000 * self.delay:g} ms a batch"] if self.delay else []
+        notes = [f"lag {self.lag:g}"] if self.lag else []
         notes += [f"`{name}={value}`" for name, value in self.options.items()]
-        notes += [type(self.callback()).__name__] if self.callback else []
+        notes += [type(self.callback(0)).__name__] if self.callback else []
         notes += ["fused"] * self.is_fused + ["cached"] * self.is_cached
         return ", ".join([self.model, self.source, *notes])
 
@@ -124,13 +140,13 @@ class Run:
 
     def set_up(self):
         """The compiled model, the arguments of `fit`, and its callbacks."""
-        build, batch_size, steps = MODELS[self.model]
-        model, steps = build(), self.steps or steps
+        build, batch_size, _ = MODELS[self.model]
+        model = build()
         loss = "sparse_categorical_crossentropy"
         model.compile("adam", loss, metrics=["accuracy"], **self.options)
-        data = self._data(model.input_shape[1:], batch_size, steps)
+        data = self._data(model.input_shape[1:], batch_size, self.steps_per_epoch)
         model = kp.optimize(model, verbose=False) if self.is_optimized else model
-        callbacks = [self.callback()] if self.callback else []
+        callbacks = [self.callback(self.step_seconds)] if self.callback else []
         callbacks += [kp.callbacks.PeriodicMetrics()] * self.skips_metrics
         return kp.fuse_steps(model) if self.is_fused else model, data, callbacks
 
@@ -189,29 +205,29 @@ def _decoded_jpegs(random, labels, shape):
 
 
 RUNS = [
-    Run("input-bound", "small MLP", "tf.data", 0.005, steps=128),
-    Run("input-bound", "CNN", "tf.data", 0.04),
+    Run("input-bound", "small MLP", "tf.data", 4, steps=128),
+    Run("input-bound", "CNN", "tf.data", 4),
     Run("input-bound", "CNN", "JPEG decoding"),
-    Run("input-bound", "wide MLP", "generator", 0.06),
-    Run("input-bound", "LSTM", "PyDataset", 0.008, steps=256),
-    Run("input-bound", "transformer", "PyDataset", 0.08, steps=32),
-    Run("input-bound", "wide MLP", "tf.data", 0.06, options={"steps_per_execution": 4}),
-    Run("input-bound", "wide MLP", "tf.data", 0.06, is_fused=True),
+    Run("input-bound", "wide MLP", "generator", 3),
+    Run("input-bound", "LSTM", "PyDataset", 4, steps=256),
+    Run("input-bound", "transformer", "PyDataset", 3, steps=32),
+    Run("input-bound", "wide MLP", "tf.data", 3, options={"steps_per_execution": 4}),
+    Run("input-bound", "wide MLP", "tf.data", 4, is_fused=True),
     Run("overhead-bound", "small MLP", "arrays"),
     Run("overhead-bound", "small MLP", "tf.data"),
     Run("overhead-bound", "small MLP", "tf.data", is_cached=True),
     Run("overhead-bound", "small MLP", "PyDataset"),
     Run("overhead-bound", "small MLP", "arrays", options={"jit_compile": True}),
     Run("overhead-bound", "LSTM", "arrays"),
-    Run("overhead-bound", "LSTM", "PyDataset", 0.002),
-    Run("callback-bound", "small MLP", "arrays", steps=128, callback=lambda: SlowLogger(0.005)),
-    Run("callback-bound", "CNN", "tf.data", callback=lambda: SlowLogger(0.03)),
-    Run("callback-bound", "LSTM", "generator", callback=lambda: SlowLogger(0.3, period=32)),
-    Run("callback-bound", "wide MLP", "PyDataset", callback=SlowUpload),
+    Run("overhead-bound", "LSTM", "PyDataset", 0.75),
+    Run("callback-bound", "small MLP", "arrays", steps=128, callback=lambda s: SlowLogger(4 * s)),
+    Run("callback-bound", "CNN", "tf.data", callback=lambda s: SlowLogger(3 * s)),
+    Run("callback-bound", "LSTM", "generator", callback=lambda s: SlowLogger(128 * s, period=32)),
+    Run("callback-bound", "wide MLP", "PyDataset", callback=lambda s: SlowUpload(40 * s)),
     Run("retracing", "sequence MLP", "varying lengths", steps=10, options={"jit_compile": True}),
     Run("compute-bound", "wide MLP", "arrays"),
     Run("compute-bound", "wide MLP", "generator"),
-    Run("compute-bound", "CNN", "tf.data", 0.002),
+    Run("compute-bound", "CNN", "tf.data", 0.2),
     Run("compute-bound", "CNN", "JPEG decoding", is_cached=True),
     Run("compute-bound", "CNN with batch norm", "tf.data"),
     Run("compute-bound", "transformer", "PyDataset"),
