@@ -26,8 +26,8 @@ class PerfMonitor(LoggingCallback):
         num_steps: How many steps to trace.
         ignore: Ids of audit rules to leave out.
         try_fusing: After the `fit`, time some steps and undo them, so that the headroom is
-            measured: fused ones if it was overhead-bound, and plain ones if it waited for input or
-            a callback. False saves those seconds, and gives a low estimate.
+            measured: fused ones if fusing is the first advice, and plain ones if it waited for
+            input or a callback. False saves those seconds, and gives a low estimate.
         verbose: False leaves the summary unprinted. Of several workers, only the chief prints it.
         server_port: Call `kp.profiling.start_server` with this, for traces on demand. The server
             listens on all interfaces, with no authentication.

@@ -35,24 +35,31 @@ _DRAWS_FROM_A_STREAM = re.compile(r"Random.*|Cudnn.*")
 
 
 def time_fused_step(
-    model: keras.Model, epoch_iterator: Any, batch: Any, is_from_python: bool, seconds: float
+    model: keras.Model,
+    epoch_iterator: Any,
+    batch: Any,
+    is_from_python: bool,
+    seconds: float,
+    most_steps: int,
 ) -> float | None:
     """Milliseconds a step on a batch that takes no making. None if the steps could not be undone.
 
     With `is_from_python` it still passes from Python into TensorFlow, as a Python loader's do.
+    A call runs at most `most_steps`.
     """
     variables = _all_that_changes(model, batch, may_draw=True)
     if variables is None:
         return None
+    steps = min(most_steps, _STEPS)
     if stacked(epoch_iterator, _STEPS) is None:
         source = _endless_batches(batch, epoch_iterator, is_from_python)
     else:
-        source = _endless_stacks(batch, epoch_iterator)
-    function = FusedFunction(model, "train", _STEPS, "auto")
+        source = _endless_stacks(batch, epoch_iterator, steps)
+    function = FusedFunction(model, "train", steps, "auto")
     with _restoring(variables), warnings.catch_warnings():
         warnings.simplefilter("ignore", PerfkitWarning)
         function(Chunk(source, 4))
-        return _typical_ms(lambda: function(Chunk(source, _STEPS)), seconds) / _STEPS
+        return _typical_ms(lambda: function(Chunk(source, steps)), seconds) / steps
 
 
 def time_plain_step(
@@ -123,10 +130,10 @@ def _endless_batches(batch: Any, epoch_iterator: Any, is_from_python: bool) -> A
     return iter(untuned(tf.data.experimental.from_variant(variant, spec).prefetch(2)))
 
 
-def _endless_stacks(batch: Any, epoch_iterator: Any) -> StackCursor:
+def _endless_stacks(batch: Any, epoch_iterator: Any, steps: int) -> StackCursor:
     spec = _compat.epoch_data(epoch_iterator).element_spec
-    tensors = [tf.stack([each] * _STEPS) for each in tf.nest.flatten(batch)]
-    stack = Stack(tensors, [(_STEPS, (None,) * len(tensors))], _STEPS)
+    tensors = [tf.stack([each] * steps) for each in tf.nest.flatten(batch)]
+    stack = Stack(tensors, [(steps, (None,) * len(tensors))], steps)
     return StackCursor(itertools.repeat(stack), spec)
 
 

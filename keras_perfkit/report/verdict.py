@@ -147,7 +147,8 @@ def _loss(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis
     fused = advice.fusing(evidence, times, split) if verdict == "overhead-bound" else None
     if epochs_start_slowly and evidence.circumstances.data_kind != "arrays":
         fused = None  # Fused steps shorten the start of an epoch only for arrays.
-    headroom = fused.gain if fused else split.speed_up_without(ms)
+    # Behind a loader that is as slow as the step, fusing gains nothing.
+    headroom = _best_gain((fused,)) if fused else split.speed_up_without(ms)
     if verdict == "input-bound":
         # Advice that ends the wait can save the overhead with it.
         headroom = max(advice.without_waiting(evidence, split), _best_gain(steps))
@@ -157,7 +158,7 @@ def _loss(evidence: Evidence, times: SteadyTimes, split: StepSplit) -> Diagnosis
 
 
 def _best_gain(steps: tuple[Advice, ...]) -> float:
-    return max((each.gain for each in steps if each.gain), default=1.0)
+    return max([1.0, *(each.gain for each in steps if each.gain)])
 
 
 def _asides(evidence: Evidence, split: StepSplit) -> str:

@@ -121,6 +121,23 @@ def test_a_trials_length_is_bounded(share, seconds, kind, monkeypatch, tmp_path)
     assert lengths == [seconds]
 
 
+@pytest.mark.parametrize(("longest_call_ms", "steps"), [(0, 4), (10**6, 64)])
+def test_long_steps_are_tried_in_shorter_calls(longest_call_ms, steps, monkeypatch, tmp_path):
+    model, counts = tiny_model(), []
+
+    def count_steps(call, seconds):
+        before = int(model.optimizer.iterations)
+        call()
+        counts.append(int(model.optimizer.iterations) - before)
+        return 1.0
+
+    monkeypatch.setattr(trials, "_trial_worth_running", lambda evidence: "fused")
+    monkeypatch.setattr(trials, "_LONGEST_CALL_MS", longest_call_ms)
+    monkeypatch.setattr(trial, "_typical_ms", count_steps)
+    monitored(tmp_path, model)
+    assert counts == [steps]
+
+
 def test_a_slow_loader_that_is_advised_to_fuse_is_tried_fused(tmp_path):
     monitor = PerfMonitor(tmp_path, verbose=False)
     fit(tiny_model(), SlowBatches(480), monitor)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keras_perfkit.monitoring.trials import _trial_worth_running
 from keras_perfkit.records.timing import CallbackCost, Retracing, RunSplit, SteadyTimes
 from keras_perfkit.records.traces import LayerCost, OpCost, PhaseCost, TraceSummary
 from keras_perfkit.report.evidence import Circumstances, Evidence
@@ -71,6 +72,29 @@ def test_parts_add_up_and_advice_is_ranked(wait, compute, overhead, hook, slowed
     gains = [each.gain or 0 for each in diagnose(found).advice]
     assert gains == sorted(gains, reverse=True)
     assert diagnose(found).headroom >= 1
+
+
+def test_headroom_is_one_where_fusing_would_be_slower():
+    found = dataclasses.replace(evidence(compute=1, overhead=3), fused_step_ms=5.0)
+    assert diagnose(found)[:2] == ("overhead-bound", 1)
+    assert "fuse_steps" not in codes(found)
+
+
+@pytest.mark.parametrize(
+    ("times", "steps_per_call", "kind"),
+    [
+        ({"compute": 80, "overhead": 20}, 1, "fused"),
+        ({"compute": 80, "overhead": 1}, 1, None),
+        ({"compute": 160, "overhead": 40}, 1, None),
+        ({"compute": 100, "wait": 200}, 4, "plain"),
+        ({"compute": 100, "wait": 200}, 8, None),
+        ({"compute": 600, "wait": 600}, 1, None),
+    ],
+)
+def test_a_trial_needs_a_gain_to_measure_and_brief_calls(times, steps_per_call, kind):
+    found = evidence(**times, uses_xla=True, may_repeat_steps=True)
+    found = dataclasses.replace(found, steps_per_call=steps_per_call)
+    assert _trial_worth_running(found) == kind
 
 
 def test_measured_fusing_is_limited_by_the_pipeline():
