@@ -24,6 +24,8 @@ EPOCHS = 4
 # Rounds go on until gain over headroom is known this closely, whatever it is, or time is up.
 FEWEST_ROUNDS, WIDEST_INTERVAL, MOST_SECONDS = 9, 1.3, 200
 LEAST_SECONDS_TIMED = 1.0
+# XLA maps memory for all that it ever compiled, and Linux allows a process 65,530 mappings.
+RETRACING_ROUNDS = 6
 
 
 def epoch_seconds(set_up, *callbacks):
@@ -43,7 +45,9 @@ def quick_epoch_seconds(set_up):
     return statistics.median(times)
 
 
-def is_settled(rounds, deadline):
+def is_settled(run, rounds, deadline):
+    if run.expected == "retracing":
+        return len(rounds) == RETRACING_ROUNDS
     if len(rounds) < FEWEST_ROUNDS:
         return False
     low, _, high = median_interval([gain / headroom for headroom, gain in rounds])
@@ -86,7 +90,7 @@ def try_out(index, step_seconds):
             epoch_seconds(after)  # `fuse_steps` settles on a loop.
             # Each gain has a prediction of its own, since the machine's speed drifts.
             deadline = time.perf_counter() + MOST_SECONDS
-            while not is_settled(rounds, deadline):
+            while not is_settled(run, rounds, deadline):
                 if run.expected == "retracing":
                     # XLA keeps what it compiled, so this run starts anew. It is timed alone,
                     # because the monitor goes on tracing it in search of steady steps.
