@@ -142,7 +142,10 @@ class Evidence:
         if self.circumstances.data_kind == "arrays":
             return True
         # Fetching is an op called from Python, so it is slow on the machines where dispatch is.
-        limit = min(max(dispatch / 2, READY_FETCH_MS), 4 * READY_FETCH_MS)
+        limit = max(dispatch / 2, READY_FETCH_MS)
+        loader_ms = self.times.loader_ms if self.times else None
+        if loader_ms is None or loader_ms >= READY_FETCH_MS:
+            limit = min(limit, 4 * READY_FETCH_MS)  # A longer wait may be the loader's doing.
         return waiting < limit and not self.circumstances.is_fused
 
     def _waiting_ms(self) -> float | None:

@@ -276,3 +276,18 @@ def test_changes_of_epoch_outlast_retracing_but_setting_up_does_not(changes, hea
     seen = Retracing(10, 10, ("x: (4, 5 to 9)",))
     found = dataclasses.replace(found, run=run, retracing=seen, plain_step_ms=100.0)
     assert diagnose(found).headroom == pytest.approx(headroom)
+
+
+@pytest.mark.parametrize(("loader_ms", "input_ms"), [(0.01, 0), (5.0, 0.9)])
+def test_a_fetch_is_no_wait_for_a_loader_that_takes_no_time(loader_ms, input_ms):
+    found = evidence(wait=0.9, compute=2, overhead=4, data_kind="generator", uses_xla=True)
+    found = dataclasses.replace(found, times=dataclasses.replace(found.times, loader_ms=loader_ms))
+    assert found.split.input_ms == pytest.approx(input_ms)
+
+
+def test_the_gain_without_a_hook_counts_a_slow_fetch_once():
+    found = evidence(wait=0.9, compute=2, overhead=4.1, data_kind="generator", uses_xla=True)
+    hooks = (CallbackCost("Logger", "on_train_batch_end", 21),)
+    times = dataclasses.replace(found.times, loader_ms=0.01, callbacks=hooks)
+    found = dataclasses.replace(found, times=times, plain_step_ms=7)
+    assert diagnose(found).headroom == pytest.approx(28 / 7)
