@@ -66,14 +66,23 @@ def healthy_step_seconds(index):
     warnings.simplefilter("ignore")
     free_iterators_on_threads()
     run = RUNS[index]
-    set_up = dataclasses.replace(run, callback=None).set_up()
-    epoch_seconds(set_up)
+    set_up = warmed_up(dataclasses.replace(run, callback=None))
     return quick_epoch_seconds(set_up) / run.steps_per_epoch
 
 
 def in_a_fresh_process(function, *arguments):
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
         return fresh.submit(function, *arguments).result()
+
+
+def following_its_advice(run, report):
+    return run.following(report.advice[0]) if report.advice else None
+
+
+def warmed_up(run):
+    set_up = run.set_up()
+    epoch_seconds(set_up)  # `fuse_steps` settles on a loop.
+    return set_up
 
 
 def try_out(index, step_seconds):
@@ -84,10 +93,9 @@ def try_out(index, step_seconds):
         epoch_seconds(before, monitor)
         report = monitor.report
         theirs = xprof_verdict(report)
-        if fixed := report.advice and run.following(report.advice[0]):
+        if fixed := following_its_advice(run, report):
             free_iterators_on_threads()
-            after = fixed.set_up()
-            epoch_seconds(after)  # `fuse_steps` settles on a loop.
+            after = warmed_up(fixed)
             # Each gain has a prediction of its own, since the machine's speed drifts.
             deadline = time.perf_counter() + MOST_SECONDS
             while not is_settled(run, rounds, deadline):
@@ -98,6 +106,10 @@ def try_out(index, step_seconds):
                     slow = epoch_seconds(run.set_up())
                 else:
                     slow = epoch_seconds(before, monitor)
+                # A headroom is that of its own report's advice, which can add or drop workers.
+                advised = following_its_advice(run, monitor.report)
+                if advised and advised != fixed:
+                    fixed, after = advised, warmed_up(advised)
                 gain = slow / quick_epoch_seconds(after)
                 rounds.append((monitor.report.headroom or 1.0, gain))
     return report, theirs, rounds
