@@ -169,7 +169,8 @@ def _workers_for(speed_up: float) -> int:
 
 
 def without_hook(evidence: Evidence, split: StepSplit, hook: CallbackCost) -> float:
-    cost = evidence.cost_of_a_wait if hook.is_in_a_step else 1
+    # A hook costs at least its own time, even if the machine was slower during the trial.
+    cost = max(evidence.cost_of_a_wait, 1) if hook.is_in_a_step else 1
     return split.speed_up_without(hook.ms_per_step * cost)
 
 

@@ -291,3 +291,11 @@ def test_the_gain_without_a_hook_counts_a_slow_fetch_once():
     times = dataclasses.replace(found.times, loader_ms=0.01, callbacks=hooks)
     found = dataclasses.replace(found, times=times, plain_step_ms=7)
     assert diagnose(found).headroom == pytest.approx(28 / 7)
+
+
+def test_a_trial_in_a_slow_moment_does_not_make_a_hook_cheaper_than_its_own_time():
+    found = evidence(compute=3, overhead=4, uses_xla=True)
+    hooks = (CallbackCost("Logger", "on_train_batch_end", 21),)
+    times = dataclasses.replace(found.times, callbacks=hooks)
+    found = dataclasses.replace(found, times=times, plain_step_ms=10)
+    assert diagnose(found).headroom == pytest.approx(28 / 7)
