@@ -18,6 +18,7 @@ import tensorflow as tf
 from packaging.version import Version
 
 import keras_perfkit as kp
+from keras_perfkit.fusion.passes import untuned
 
 ROOT = Path(__file__).parent.parent
 # Written by release 0.1.0. It must open, as it is, in every later one.
@@ -49,6 +50,21 @@ def slow_dataset(seconds, samples=80):
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
     return dataset(samples).map(wait).with_options(options)
+
+
+def slow_to_free(seconds, samples=80):
+    """Freeing one of its iterators always pauses, as autotuning makes it do now and then."""
+    batches = list(dataset(samples))
+
+    def slow_to_close():
+        try:
+            yield from batches
+        finally:
+            time.sleep(seconds)
+
+    # Keras stops at the known length, so only freeing the iterator closes the generator.
+    data = tf.data.Dataset.from_generator(slow_to_close, output_signature=dataset().element_spec)
+    return untuned(data.apply(tf.data.experimental.assert_cardinality(len(batches))))
 
 
 def failing_dataset(at_batch, fail=lambda: tf.debugging.Assert(False, ["bad record"])):

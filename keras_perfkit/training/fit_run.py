@@ -164,9 +164,11 @@ class FitRun:
 
     def _train(self, *arguments: Any) -> Any:
         backend, driver, first_step = self._backend, self._driver, self._step
+        paused_before = driver.seconds_paused
         most = driver.prepare(first_step, self._epoch_is_new, *arguments)
         self._epoch_is_new = False
-        seconds = perf_counter() - self._resumed_at
+        # The pause comes at random and grows with validation, so it is no part of a step.
+        seconds = perf_counter() - self._resumed_at - (driver.seconds_paused - paused_before)
         self.observers.notify("execution_begins", range(first_step, first_step + most))
 
         started_at, compiled_before = perf_counter(), backend.compilations_in_this_thread()

@@ -20,7 +20,8 @@ class Execution(NamedTuple):
         steps: The steps that it ran, counted from 0 across the epochs of the `fit`.
         samples: How many samples they held.
         seconds: Time since the previous execution ended, or the epoch began. It covers fetching
-            and other callbacks' batch hooks, but not the observers' own work.
+            and other callbacks' batch hooks, but not the observers' own work, nor the pause in
+            which the last epoch's iterator is freed.
         is_warm_up: Whether it was the first of the `fit`, or had to trace or compile.
         call_seconds: The part of `seconds` inside the train function.
         fetch_seconds: The part of that spent fetching; None if it happened inside the graph.

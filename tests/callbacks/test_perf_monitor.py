@@ -15,6 +15,7 @@ from support import (
     fit,
     run_python,
     slow_dataset,
+    slow_to_free,
     tiny_model,
 )
 
@@ -136,21 +137,10 @@ def test_a_slow_start_of_each_epoch_is_not_called_dispatch(monkeypatch, tmp_path
 
 
 def test_a_pause_at_every_change_of_epochs_is_named_apart(tmp_path):
-    batches = list(dataset(80))
-
-    def slow_to_close():
-        try:
-            yield from batches
-        finally:
-            time.sleep(1.0)
-
-    # Keras stops at the known length, so only freeing the iterator closes the generator.
-    data = tf.data.Dataset.from_generator(slow_to_close, output_signature=dataset().element_spec)
-    data = untuned(data.apply(tf.data.experimental.assert_cardinality(len(batches))))
     monitor = PerfMonitor(tmp_path, try_fusing=False, verbose=False)
-    fit(tiny_model(), data, monitor, epochs=3)
+    fit(tiny_model(), slow_to_free(1.0), monitor, epochs=3)
     assert "TensorFlow also paused between epochs" in monitor.report.reason
-    assert monitor.report.step.overhead_ms < 1000 / len(batches) / 2
+    assert monitor.report.step.overhead_ms < 1000 / 20 / 2  # Half the pause's share of a step.
     assert monitor.report.run.other >= 2
 
 

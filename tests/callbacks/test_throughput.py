@@ -13,6 +13,7 @@ from support import (
     generator,
     of_unknown_length,
     slow_dataset,
+    slow_to_free,
     tiny_model,
 )
 
@@ -63,6 +64,12 @@ def test_rate_holds_input_time_but_not_validation_or_epoch_callbacks():
     assert 16 < history["samples_per_second"][1] <= 80
     assert history["step_time_p95_ms"][1] >= history["step_time_ms"][1] >= 49
     assert history["warm_up_seconds"][0] > 0 == history["warm_up_seconds"][1]
+
+
+def test_rate_leaves_out_the_pause_in_which_the_last_iterator_is_freed():
+    history = fit(tiny_model(), slow_to_free(1.0, samples=16), Throughput(), epochs=2)
+    assert history["samples_per_second"][1] > 16
+    assert history["step_time_p95_ms"][1] < 1000
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
