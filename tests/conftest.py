@@ -8,6 +8,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["KERAS_BACKEND"] = "tensorflow"
 # The tests hold XLA, dtypes and timings to what a CPU does.
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+# Polishing machine code takes XLA far longer than these small models then run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import keras
 import pytest
@@ -28,6 +30,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """What was imported stays, so no search for cycles need go through it."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -58,6 +65,13 @@ def no_races(monkeypatch):
     """Their outcome depends on timing. The test of the race turns them on again."""
     for name in ("_PATIENCE_FOR_GRAPH", "_PATIENCE_FOR_XLA"):
         monkeypatch.setattr(race, name, math.inf)
+
+
+@pytest.fixture
+def brief_searches(monkeypatch):
+    from brief_searches import shorten
+
+    shorten(monkeypatch.setattr)
 
 
 @pytest.fixture(autouse=True)

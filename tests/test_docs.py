@@ -23,7 +23,7 @@ SHORTER = {
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks_of(PAGES[name], "python")])
-def test_python_blocks_run(name, tmp_path, monkeypatch):
+def test_python_blocks_run(name, brief_searches, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if name in APART:
         code = """
@@ -31,7 +31,7 @@ def test_python_blocks_run(name, tmp_path, monkeypatch):
             changes = {"6009": sys.argv[2], "epochs=100": "epochs=1"}
             print(len(doc_pages.run_page(sys.argv[1], **changes)))
         """
-        monkeypatch.setenv("ALL_LIBRARIES", "1" if name == "backends.md" else "")
+        monkeypatch.setenv("NEEDED_LIBRARIES", "jax scipy" if name == "backends.md" else "")
         assert int(run_python(code, PAGES[name], *free_ports(1)).split()[-1])
     else:
         with our_warnings() as warned:

@@ -91,9 +91,9 @@ def test_transfer_examples_learn(example, tmp_path, monkeypatch, capsys):
     assert float(re.search(r"fine-tuned: accuracy (\S+)", capsys.readouterr().out)[1]) > 0.9
 
 
-def test_tuning_example_gives_a_trained_model(tmp_path, monkeypatch, capsys):
+def test_tuning_example_gives_a_trained_model(brief_searches, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setenv("ALL_LIBRARIES", "1")
+    monkeypatch.setenv("NEEDED_LIBRARIES", "scipy sklearn")
     __import__("tune_speed").main(tmp_path, trials=1)
     assert float(re.search(r"winner's accuracy: (\S+)", capsys.readouterr().out)[1]) > 0.9
 

@@ -19,5 +19,5 @@ def test_without_tensorflow(backend):
         pytest.skip(f"{backend} is not installed")
     cases = Path(__file__).with_name("cases.py")
     assert " passed" in run_python(
-        WITHOUT_TENSORFLOW, cases, KERAS_BACKEND=backend, ALL_LIBRARIES="1"
+        WITHOUT_TENSORFLOW, cases, KERAS_BACKEND=backend, NEEDED_LIBRARIES=f"{backend} scipy"
     )

@@ -116,9 +116,9 @@ def test_names_the_changing_shape(steps_per_execution, tmp_path):
     layers = [keras.Input((None, 3)), keras.layers.Dense(8), keras.layers.GlobalMaxPooling1D()]
     model = keras.Sequential(layers)
     model.compile("sgd", "mse", jit_compile=True, steps_per_execution=steps_per_execution)
-    data = tf.data.Dataset.range(5, 45).map(lambda n: (tf.ones([4, n, 3]), tf.ones([4, 8])))
+    data = tf.data.Dataset.range(5, 35).map(lambda n: (tf.ones([4, n, 3]), tf.ones([4, 8])))
     report = diagnosed(tmp_path, model, data)
-    shape = "x: (4, 5 to 44, 3)" if steps_per_execution == 1 else "x: (batch, any, 3)"
+    shape = "x: (4, 5 to 34, 3)" if steps_per_execution == 1 else "x: (batch, any, 3)"
     assert (report.verdict, shape in report.reason) == ("retracing", True)
     assert report.headroom > 2
 

@@ -69,7 +69,7 @@ def test_under_mirrored_strategy(tmp_path):
 )
 def test_examples(example, expected, tmp_path, monkeypatch):
     command = [sys.executable, ROOT / "examples" / f"{example}.py"]
-    monkeypatch.setenv("ALL_LIBRARIES", "1")
+    monkeypatch.setenv("NEEDED_LIBRARIES", "scipy sklearn" if example == "two_workers" else "")
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and "No trace" not in done.stdout, done.stdout + done.stderr
     assert [each for each in expected if each not in done.stdout] == [], done.stdout

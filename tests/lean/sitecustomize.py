@@ -1,6 +1,7 @@
 """Halves the start of the many processes that the tests run.
 
 Keras and TensorFlow import these libraries wherever they are installed, and the package needs none.
+A test names those that its processes need in `NEEDED_LIBRARIES`.
 """
 
 import atexit
@@ -8,7 +9,7 @@ import gc
 import os
 import sys
 
-if not os.environ.get("ALL_LIBRARIES"):
-    sys.modules.update(dict.fromkeys(("jax", "pandas", "scipy", "sklearn")))
+needed = os.environ.get("NEEDED_LIBRARIES", "").split()
+sys.modules.update(dict.fromkeys({"jax", "pandas", "scipy", "sklearn"}.difference(needed)))
 gc.set_threshold(100_000)
 atexit.register(gc.freeze)

@@ -16,12 +16,16 @@ from support import ROOT, arrays, assert_all_end, dataset, our_warnings, tiny_mo
 
 import keras_perfkit as kp
 from keras_perfkit.fusion.fuse import fusion_of
-from keras_perfkit.tuner import finals, runner
 from keras_perfkit.tuner.oracle import OBJECTIVE
+
+pytestmark = pytest.mark.usefixtures("brief_searches")
 
 # With no file and no `__main__` guard, as in a notebook.
 SCRIPT = """if True:
     import os, sys, time, keras, numpy as np, keras_perfkit as kp
+    from brief_searches import shorten
+
+    shorten()
 
     def build(hp):
         if hp.values.get("speed/fuse_steps") and os.path.exists("hang"):
@@ -34,12 +38,6 @@ SCRIPT = """if True:
     tuner = kp.tuner.SpeedTuner(build, 2, "tuning")
     tuner.search(x=np.ones((4096, 3)), y=np.ones(4096))
 """
-
-
-@pytest.fixture(autouse=True)
-def few_turns(monkeypatch):
-    monkeypatch.setattr(runner, "_TURNS", 1)
-    monkeypatch.setattr(finals, "_MOST_ROUNDS", 6)
 
 
 def start_script(folder, **environment):

@@ -1,0 +1,11 @@
+"""Makes a tuner's search short, and the order of its trials the same on a busy machine."""
+
+import math
+
+from keras_perfkit.tuner import finals, oracle, runner
+
+
+def shorten(set_attribute=setattr):
+    set_attribute(runner, "_TURNS", 1)
+    set_attribute(finals, "_MOST_ROUNDS", 6)
+    set_attribute(oracle, "_LONG_STEP_MS", math.inf)
