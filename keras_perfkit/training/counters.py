@@ -135,16 +135,13 @@ class _GatedChunkCounter(Counter):
     def begin_epoch(self, step: int) -> None:
         self._position.assign([step, step, 0], read_value=False)
 
-    def __call__(self, chunk: Any) -> Counted:
-        logs = self.gate.run(self._function, chunk)
-        return Counted(logs, chunk.steps_run, chunk.samples, chunk.input_seconds)
-
     def _is_due(self) -> Any:
         step, epoch_first_step, _ = tf.unstack(self._position.read_value())
         return _is_due(step, epoch_first_step, self._every_n_steps)
 
     def _advancing_step(self, data: Any) -> Any:
-        logs = self._train_step(data)
+        # Fused steps have one replica, so the gate can stand here, where no call pays for it.
+        logs = self.gate.run(self._train_step, data)
         self._position.assign_add([1, 0, 0], read_value=False)
         return logs
 

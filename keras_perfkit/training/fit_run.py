@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import keras
 
 from keras_perfkit import _compat, backends
-from keras_perfkit.training.driver import Driver
+from keras_perfkit.training.driver import Counted, Driver
 from keras_perfkit.training.hook_timer import HookTimer
 from keras_perfkit.training.loader_timer import LoaderTimer
 from keras_perfkit.training.observer import Execution, Logs, Observer, Observers
@@ -112,8 +112,8 @@ class FitRun:
         }
         after: dict[str, Callable[..., None]] = {
             "on_epoch_begin": self._begin_epoch,
-            "on_train_batch_begin": self._intercept_train_call,
-            "on_test_batch_begin": self._intercept_test_call,
+            "on_train_batch_begin": self._interceptor("train_function", self._train),
+            "on_test_batch_begin": self._interceptor("test_function", self._test),
         }
         only_guarded = ("on_train_batch_end", "on_test_begin", "on_test_batch_end", "on_test_end")
         return {
@@ -142,55 +142,67 @@ class FitRun:
 
         return guarded
 
-    def _intercept_train_call(self, batch: int, logs: Logs | None = None) -> None:
-        self._intercept_once("train_function", self._train)
+    def _interceptor(self, name: str, replacement: Callable[..., Any]) -> Callable[..., None]:
+        """A begin hook that sends the next call of the model's function `name` to `replacement`."""
+        attributes, guarded = vars(self.model), self._guard(replacement)
 
-    def _intercept_test_call(self, batch: int, logs: Logs | None = None) -> None:
-        self._intercept_once("test_function", lambda *args: self.model.test_function(*args))
-
-    def _intercept_once(self, name: str, replacement: Callable[..., Any]) -> None:
-        attributes = vars(self.model)
-        original = attributes[name]
-
-        def restore(*arguments: Any) -> None:
+        def call_once(original: Any, *arguments: Any) -> Any:
             attributes[name] = original
+            return guarded(*arguments)
 
-        attributes[name] = self._guard(restore, replacement)
+        def intercept(batch: int, logs: Logs | None = None) -> None:
+            attributes[name] = functools.partial(call_once, attributes[name])
+
+        return intercept
 
     def _begin_epoch(self, epoch: int, logs: Logs | None = None) -> None:
         self.observers.notify("epoch_begins", epoch)
         self._epoch_is_new = True
         self._resumed_at = perf_counter()
 
+    def _test(self, *arguments: Any) -> Any:
+        return self.model.test_function(*arguments)
+
     def _train(self, *arguments: Any) -> Any:
-        backend, driver, first_step = self._backend, self._driver, self._step
-        paused_before = driver.seconds_paused
-        most = driver.prepare(first_step, self._epoch_is_new, *arguments)
+        driver, paused_before = self._driver, self._driver.seconds_paused
+        most = driver.prepare(self._step, self._epoch_is_new, *arguments)
         self._epoch_is_new = False
+        # Timing a call that nobody follows would cost a fused one over 1%.
+        if not self.observers.follow_executions:
+            return self._run_marked(arguments).output
         # The pause comes at random and grows with validation, so it is no part of a step.
         seconds = perf_counter() - self._resumed_at - (driver.seconds_paused - paused_before)
+        output = self._run_observed(arguments, most, seconds)
+        self._resumed_at = perf_counter()
+        return output
+
+    def _run_marked(self, arguments: tuple[Any, ...]) -> Counted:
+        with self._backend.step_marker(self._step) as marker:
+            counted = self._driver.run(*arguments)
+            self._backend.count_steps(marker, counted.steps, counted.samples)
+        self._step += counted.steps
+        return counted
+
+    def _run_observed(self, arguments: tuple[Any, ...], most: int, seconds_before: float) -> Any:
+        backend, driver, first_step = self._backend, self._driver, self._step
         self.observers.notify("execution_begins", range(first_step, first_step + most))
 
         started_at, compiled_before = perf_counter(), backend.compilations_in_this_thread()
-        with backend.step_marker(first_step) as marker:
-            counted = driver.run(*arguments)
-            backend.count_steps(marker, counted.steps, counted.samples)
+        counted = self._run_marked(arguments)
         call_seconds = perf_counter() - started_at
 
-        self._step += counted.steps
         if counted.steps:
             has_compiled = backend.compilations_in_this_thread() != compiled_before
             execution = Execution(
                 range(first_step, self._step),
                 counted.samples,
-                seconds + call_seconds,
+                seconds_before + call_seconds,
                 driver.compiled_unseen(counted) or has_compiled or first_step == 0,
                 call_seconds + driver.seconds_fetched_ahead,
                 counted.input_seconds,
                 counted.batch,
             )
             self.observers.notify("execution_ended", execution)
-        self._resumed_at = perf_counter()
         return counted.output
 
     def _add_epoch_logs(self, epoch: int, logs: Logs) -> None:

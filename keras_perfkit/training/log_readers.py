@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_perfkit import _compat
 from keras_perfkit.training.hook_timer import acts_on_each_batch
 
-_PROGRESS_BAR_LAG_SECONDS = 0.2
+_PROGRESS_BAR_LAG_SECONDS = 0.5
 
 
 def lag_that_goes_unseen(model: keras.Model, callbacks: list[Any]) -> float:

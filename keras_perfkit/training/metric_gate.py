@@ -55,7 +55,7 @@ class MetricGate:
         self._lag_seconds, self._epoch_is_new = lag_seconds, True
 
     def run(self, train_function: Callable[[Any], Logs], iterator: Any) -> Logs:
-        # Round the outer call, since the threads of replicas interleave inside the train step.
+        """With replicas it must stand round the outer call, as their threads interleave inside."""
         with overriding(self._model, compute_metrics=self._gated_compute_metrics):
             return train_function(iterator)
 

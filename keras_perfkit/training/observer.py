@@ -71,6 +71,7 @@ class Observers:
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self.follow_executions = False
         self._following: dict[str, list[Observer]] = {event: [] for event in _EVENTS}
         self._retired: set[Observer] = set()
 
@@ -78,6 +79,7 @@ class Observers:
         for event, followers in self._following.items():
             if getattr(type(observer), event) is not getattr(Observer, event):
                 followers.append(observer)
+                self.follow_executions |= event.startswith("execution_")
 
     def notify(self, event: str, *args: Any) -> list[Any]:
         started_at, answers = perf_counter(), []

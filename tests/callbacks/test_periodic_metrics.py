@@ -117,3 +117,9 @@ def test_a_checkpoint_by_batch_gets_that_batchs_metrics(tmp_path):
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "{updates:.0f}.keras", save_freq=4)
     fit(tiny_model(metrics=[UpdateCounter()]), dataset(48), PeriodicMetrics(3), saver)
     assert sorted(each.stem for each in tmp_path.glob("*.keras")) == ["2", "3", "4"]
+
+
+def test_alone_it_still_marks_the_steps_for_a_trace_taken_from_outside(tmp_path):
+    with tf.profiler.experimental.Profile(str(tmp_path)):
+        fit(tiny_model(metrics=["mae"]), dataset(12), PeriodicMetrics(), epochs=2)
+    assert kp.profiling.summarize(tmp_path).steps == list(range(6))
