@@ -56,7 +56,8 @@ def weight_views(loaded: Any) -> tuple[list[_View], list[_View]]:
 
     def view(variable: tf.Variable) -> _View:
         name = variable.name.removesuffix(":0").replace("/", "_")
-        name = f"{name}_{len(names)}" if name in names else name
+        while name in names:
+            name = f"{name}_{len(names)}"
         names.add(name)
         return _View(variable, id(variable) in trainable, name)
 

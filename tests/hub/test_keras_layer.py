@@ -179,3 +179,11 @@ def test_xla_and_fused_steps_fine_tune_like_a_plain_fit(image_module, tmp_path):
     assert model.jit_compile
     assert train(kp.fuse_steps(model)) == pytest.approx(expected, rel=1e-4)
     assert not KerasLayer(TF1 / "tf1_refvar").supports_jit
+
+
+def test_variables_of_one_name_become_weights_of_different_names(tmp_path):
+    module = tf.train.Checkpoint()
+    module.variables = [tf.Variable(1.0, name=name) for name in ("w", "w_2", "w", "w")]
+    module.__call__ = tf.function(lambda x: x * tf.add_n(module.variables), [tf.TensorSpec([None])])
+    tf.saved_model.save(module, str(tmp_path))
+    assert len({each.name for each in KerasLayer(str(tmp_path)).weights}) == 4
