@@ -42,6 +42,10 @@ def evidence(wait=0.0, compute=10.0, overhead=1.0, hook=0.0, slowed=1.0, cpu=0.5
     )
 
 
+def with_times(found, **times):
+    return dataclasses.replace(found, times=dataclasses.replace(found.times, **times))
+
+
 def codes(found):
     return "\n".join(each.code for each in diagnose(found).advice)
 
@@ -132,8 +136,8 @@ def test_without_a_trace_only_the_clocks_can_decide():
 )
 def test_window_must_agree_with_the_clock_when_the_graph_fetches(steady_ms, verdict):
     found = evidence(wait=20)
-    times = dataclasses.replace(found.times, call_ms=steady_ms, fetch_ms=None)
-    assert diagnose(dataclasses.replace(found, times=times)).verdict == verdict
+    found = with_times(found, call_ms=steady_ms, fetch_ms=None)
+    assert diagnose(found).verdict == verdict
 
 
 @pytest.mark.parametrize(("count", "verdict"), [(3, "compute-bound"), (4, "retracing")])
@@ -154,7 +158,7 @@ def test_dali_only_where_a_gpu_waits_on_busy_cpus(wait, cpu, has_gpu, is_advised
 
 def test_validation_does_not_hide_the_bottleneck():
     found = evidence(compute=1, overhead=3)
-    found = dataclasses.replace(found, times=dataclasses.replace(found.times, validation_ms=96.0))
+    found = with_times(found, validation_ms=96.0)
     verdict, _, reason, advice = diagnose(found)
     assert (verdict, "Validation takes 96%" in reason) == ("overhead-bound", True)
     assert "validation_freq" in advice[0].code
@@ -163,8 +167,8 @@ def test_validation_does_not_hide_the_bottleneck():
 @pytest.mark.parametrize(("kind", "fix"), [("PyDataset", "on_epoch_end"), ("tf.data", ".repeat(")])
 def test_slow_start_of_epochs_is_not_called_dispatch(kind, fix):
     found = evidence(data_kind=kind)
-    times = dataclasses.replace(found.times, loop_ms=30.0, epoch_change_ms=30.0)
-    _, headroom, reason, advice = diagnose(dataclasses.replace(found, times=times))
+    found = with_times(found, loop_ms=30.0, epoch_change_ms=30.0)
+    _, headroom, reason, advice = diagnose(found)
     assert (reason.startswith("Starting each epoch"), fix in advice[0].code) == (True, True)
     assert headroom == pytest.approx(4.1)
 
@@ -242,8 +246,8 @@ def test_a_slow_loaders_headroom_is_that_of_the_first_advice(overhead, is_fused)
 )
 def test_a_batch_hook_answers_for_some_of_the_overhead(hook, verdict):
     found = evidence(compute=1, overhead=6)
-    times = dataclasses.replace(found.times, callbacks=(CallbackCost("Logger", hook, 5),))
-    assert diagnose(dataclasses.replace(found, times=times)).verdict == verdict
+    found = with_times(found, callbacks=(CallbackCost("Logger", hook, 5),))
+    assert diagnose(found).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -264,8 +268,8 @@ def test_a_pydatasets_workers_must_pay_for_themselves(setup, code, headroom):
 @pytest.mark.parametrize(("hook", "verdict"), [(0, "inconclusive"), (5, "callback-bound")])
 def test_a_worker_that_may_not_be_traced_can_still_name_a_callback(hook, verdict):
     found = evidence(hook=hook, may_be_traced=False)
-    times = dataclasses.replace(found.times, fetch_ms=None)
-    diagnosis = diagnose(dataclasses.replace(found, times=times, trace=None))
+    found = with_times(found, fetch_ms=None)
+    diagnosis = diagnose(dataclasses.replace(found, trace=None))
     assert (diagnosis.verdict, "TensorFlow 2.22" in diagnosis.reason) == (verdict, not hook)
 
 
@@ -281,21 +285,21 @@ def test_changes_of_epoch_outlast_retracing_but_setting_up_does_not(changes, hea
 @pytest.mark.parametrize(("loader_ms", "input_ms"), [(0.01, 0), (5.0, 0.9)])
 def test_a_fetch_is_no_wait_for_a_loader_that_takes_no_time(loader_ms, input_ms):
     found = evidence(wait=0.9, compute=2, overhead=4, data_kind="generator", uses_xla=True)
-    found = dataclasses.replace(found, times=dataclasses.replace(found.times, loader_ms=loader_ms))
+    found = with_times(found, loader_ms=loader_ms)
     assert found.split.input_ms == pytest.approx(input_ms)
 
 
 def test_the_gain_without_a_hook_counts_a_slow_fetch_once():
     found = evidence(wait=0.9, compute=2, overhead=4.1, data_kind="generator", uses_xla=True)
     hooks = (CallbackCost("Logger", "on_train_batch_end", 21),)
-    times = dataclasses.replace(found.times, loader_ms=0.01, callbacks=hooks)
-    found = dataclasses.replace(found, times=times, plain_step_ms=7)
+    found = with_times(found, loader_ms=0.01, callbacks=hooks)
+    found = dataclasses.replace(found, plain_step_ms=7)
     assert diagnose(found).headroom == pytest.approx(28 / 7)
 
 
 def test_a_trial_in_a_slow_moment_does_not_make_a_hook_cheaper_than_its_own_time():
     found = evidence(compute=3, overhead=4, uses_xla=True)
     hooks = (CallbackCost("Logger", "on_train_batch_end", 21),)
-    times = dataclasses.replace(found.times, callbacks=hooks)
-    found = dataclasses.replace(found, times=times, plain_step_ms=10)
+    found = with_times(found, callbacks=hooks)
+    found = dataclasses.replace(found, plain_step_ms=10)
     assert diagnose(found).headroom == pytest.approx(28 / 7)
