@@ -54,10 +54,10 @@ class MetricGate:
         """Batch logs get the values once in `lag_seconds`, and with 0 always."""
         self._lag_seconds, self._epoch_is_new = lag_seconds, True
 
-    def run(self, train_function: Callable[[Any], Logs], iterator: Any) -> Logs:
-        """With replicas it must stand round the outer call, as their threads interleave inside."""
+    def run(self, train: Callable[[Any], Logs], data: Any) -> Logs:
+        """`train` may be the step only with one replica, as several interleave inside it."""
         with overriding(self._model, compute_metrics=self._gated_compute_metrics):
-            return train_function(iterator)
+            return train(data)
 
     def withhold_results(self, logs: Logs) -> Logs:
         """Drops the metrics' results from a step's outputs, so that their ops are pruned."""
