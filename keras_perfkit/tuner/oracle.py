@@ -16,7 +16,7 @@ Values = dict[str, Any]
 # Likeliest gain first. Running several steps in a call saves too little of a long step to matter.
 _FOR_SHORT_STEPS = ("fuse_steps", "batch_size", "optimize", "onednn", "threads", "mixed_precision")
 _FOR_LONG_STEPS = ("optimize", "mixed_precision", "onednn", "batch_size", "threads", "jit_compile")
-_LONG_STEP_MS = 5.0
+_LONG_STEP_MS = 30.0
 _RANDOM_DRAWS = 100
 
 

@@ -7,7 +7,6 @@ import math
 import os
 import pickle
 import signal
-import threading
 import time
 import traceback
 from contextlib import suppress
@@ -22,6 +21,7 @@ from loky.backend import get_context
 
 from keras_perfkit._notices import describe
 from keras_perfkit.system.configure import configure
+from keras_perfkit.tuner import family
 
 _POLL_SECONDS = 0.02
 _LONGEST_IMPORT_SECONDS = 300.0
@@ -92,7 +92,7 @@ class TrialProcess:
         self.close()
 
     def close(self) -> None:
-        _kill_family(self._watched)
+        family.kill(self._watched)
         self._process.join()
         self._pipe.close()
 
@@ -102,10 +102,14 @@ class TrialProcess:
         return self.receive()
 
     def receive(self) -> Any:
+        """The job runs only during this call, once it has sent its first message."""
+        family.thaw(self._watched)
         while (message := self._next_message()) is None:
             pass
         if isinstance(message, TrialError):
             raise message
+        # Its input pipeline would work ahead, flatter its next turn, and slow the others' turns.
+        family.freeze(self._watched)
         return message
 
     def _next_message(self) -> Any:
@@ -145,13 +149,6 @@ def _ending(exit_code: int | None) -> str:
     return f"its process was ended by {name}{hint}"
 
 
-def _kill_family(process: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        for member in (*process.children(recursive=True), process):
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-
-
 def _serve(
     pipe: Connection,
     job_file: Path,
@@ -162,7 +159,7 @@ def _serve(
 ) -> None:
     # Ctrl-C reaches the whole process group, and it is the parent that cleans up.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_die_with, args=(parent_id,), daemon=True).start()
+    family.die_with(parent_id)
     with open(log_file, "ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
@@ -177,10 +174,3 @@ def _serve(
         traceback.print_exc()
         is_bug = not isinstance(error, MemoryError) and "ResourceExhausted" not in str(type(error))
         pipe.send(TrialError(describe(error), log_file, is_bug))
-
-
-def _die_with(parent_id: int) -> None:
-    """For a parent that is killed, or a notebook's kernel that restarts."""
-    while os.getppid() == parent_id:
-        time.sleep(0.5)
-    _kill_family(psutil.Process())

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from keras_perfkit.system.host_memory import available_bytes
 from keras_perfkit.tuner.criteria import Criteria
 from keras_perfkit.tuner.finals import Finals, run_duels
 from keras_perfkit.tuner.job import Order
+from keras_perfkit.tuner.pacer import Pacer
 from keras_perfkit.tuner.process import Limits, TrialProcess
 from keras_perfkit.tuner.results import SearchResults
 from keras_perfkit.tuner.settings import Settings
@@ -43,6 +45,7 @@ class Runner:
         self._began = time.monotonic()
         self._deadline = self._began + (time_budget or math.inf)
         self._starts = 0
+        self.pacer = Pacer()
 
     @property
     def seconds(self) -> float:
@@ -60,14 +63,18 @@ class Runner:
         if int(trial.trial_id):
             ceiling = None if visible_gpus() else self._criteria.max_memory_mb
             limits = Limits(self._stall_seconds, ceiling or math.inf, self._deadline)
-        with self._start(trial, limits) as process:
+        with ExitStack() as ending:
+            process = ending.enter_context(self._start(trial, limits))
             process.receive()
-            metrics = measure(process, _TURNS)._asdict()
+            measured = measure(process, _TURNS, self.pacer.slowdown)
+            metrics = measured._asdict()
             if self._criteria.metric:
                 learnt = process.ask(STOP)
                 metrics |= learnt.metrics
                 declared = keras_tuner.HyperParameters.from_config(learnt.hyperparameters)
                 trial.hyperparameters.merge(declared, overwrite=False)
+            elif self.pacer.adopts(process, measured):
+                ending.pop_all()
         return metrics
 
     def finals(self, results: SearchResults, trial_of: Callable[[str], Any]) -> Finals | None:

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -124,7 +125,8 @@ class SpeedTuner(keras_tuner.Tuner):
             self._runner = Runner(
                 job_file, self.get_trial_dir, criteria, self._stall_seconds, self._time_budget
             )
-            super().search()
+            with closing(self._runner.pacer):
+                super().search()
             if self.oracle is not self._own_oracle:
                 return  # A worker. The chief sees all trials end, and measures the leaders.
             self.save()

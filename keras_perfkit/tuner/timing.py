@@ -30,12 +30,17 @@ class Turn(NamedTuple):
     peak_mib: float
 
 
-def measure(process: TrialProcess, turns: int) -> Turn:
-    """The median turn, with the final totals. Call it once the warm-up's turn has been received."""
-    taken: list[Turn] = [process.ask(GO_ON) for _ in range(turns)]
-    return taken[-1]._replace(
-        samples_per_second=median(each.samples_per_second for each in taken),
-        step_time_ms=median(each.step_time_ms for each in taken),
+def measure(process: TrialProcess, turns: int, slowdown: Callable[[], float] = lambda: 1.0) -> Turn:
+    """The median turn, with the final totals. Call it once the warm-up's turn has been received.
+
+    Args:
+        slowdown: Called after each turn, which is then corrected by that factor.
+    """
+    taken: list[tuple[Turn, float]] = [(process.ask(GO_ON), slowdown()) for _ in range(turns)]
+    last, _ = taken[-1]
+    return last._replace(
+        samples_per_second=median(turn.samples_per_second * factor for turn, factor in taken),
+        step_time_ms=median(turn.step_time_ms / factor for turn, factor in taken),
     )
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -55,15 +56,37 @@ def test_signs_of_life_keep_a_slow_job_going_and_closing_ends_its_children(tmp_p
     assert (tmp_path / "log").read_text() == "to the log\n"
 
 
-def test_process_ends_when_its_parent_is_killed(tmp_path):
-    code = """if True:
-        import os, pathlib, cloudpickle
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux freezes them.")
+def test_job_and_its_workers_do_not_work_ahead_between_turns(tmp_path):
+    def job(order, channel):
+        worker = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+        threading.Thread(target=exec, args=("while True: pass", {})).start()
+        channel.send([os.getpid(), worker.pid])
+        channel.send(channel.receive() + 1)
+        channel.receive()
+
+    def cpu_seconds_after(seconds):
+        time.sleep(seconds)
+        return [member.cpu_times().user for member in family]
+
+    limits = Limits(60)
+    with shipped(job) as file, TrialProcess(file, None, {}, tmp_path / "log", limits) as process:
+        family = list(map(psutil.Process, process.receive()))
+        assert cpu_seconds_after(0.5) == cpu_seconds_after(0.3)
+        assert process.ask(1) == 2
+    assert_all_end(family)
+
+
+@pytest.mark.parametrize("waiting", ["process.receive()", "time.sleep(99)"])
+def test_process_ends_when_its_parent_is_killed(waiting, tmp_path):
+    code = f"""if True:
+        import os, pathlib, time, cloudpickle
         from keras_perfkit.tuner.process import Limits, TrialProcess
-        job = lambda order, channel: (channel.send(os.getpid()), exec("while True: pass"))
+        job = lambda order, channel: (channel.send(os.getpid()), time.sleep(99))
         pathlib.Path("job").write_bytes(cloudpickle.dumps(job))
-        process = TrialProcess("job", None, {}, "log", Limits(60))
+        process = TrialProcess("job", None, {{}}, "log", Limits(60))
         print(process.receive(), flush=True)
-        process.receive()
+        {waiting}
     """
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdout=-1) as parent:
         trial = psutil.Process(int(parent.stdout.readline()))

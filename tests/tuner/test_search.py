@@ -1,5 +1,6 @@
 """Whole searches, in real processes."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -68,6 +69,7 @@ def test_ctrl_c_loses_nothing_and_the_search_resumes(tmp_path, capsys):
     first = tuner.results().winner
     assert first.is_baseline
     tuner.search(dataset(4096))
+    assert not multiprocessing.active_children()
     printed, results = capsys.readouterr().out, tuner.results()
     assert "Trial 0 of" not in printed
     assert "Trial 1 of 2" in printed
