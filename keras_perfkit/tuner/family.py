@@ -39,6 +39,8 @@ def die_with(parent_id: int) -> None:
         kill(psutil.Process())
 
     if _CAN_FREEZE:
+        # When a shell exits, the system hangs up on each of its groups that has a frozen member.
+        os.setpgrp()
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     threading.Thread(target=watch, daemon=True).start()
 

@@ -92,3 +92,23 @@ def test_process_ends_when_its_parent_is_killed(waiting, tmp_path):
         trial = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
     assert_all_end([trial])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux freezes them.")
+def test_waiting_job_outlives_the_shell_that_started_the_search(tmp_path):
+    code = """if True:
+        import os, pathlib, time, cloudpickle
+        from keras_perfkit.tuner.process import Limits, TrialProcess
+        shell = os.getppid()
+        job = lambda order, channel: (channel.send(0), channel.send(channel.receive()))
+        pathlib.Path("job").write_bytes(cloudpickle.dumps(job))
+        with TrialProcess("job", None, {}, "log", Limits(60)) as process:
+            process.receive()
+            time.sleep(0.3)
+            os.kill(shell, 9)
+            time.sleep(0.3)
+            print(process.ask("alive"))
+    """
+    shell = ["bash", "-c", 'set -m; "$@" & wait', "bash", sys.executable, "-c", code]
+    ended = subprocess.run(shell, cwd=tmp_path, stdout=-1, text=True, start_new_session=True)
+    assert ended.stdout == "alive\n"
