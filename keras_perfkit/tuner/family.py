@@ -41,6 +41,7 @@ def die_with(parent_id: int) -> None:
     if _CAN_FREEZE:
         # When a shell exits, the system hangs up on each of its groups that has a frozen member.
         os.setpgrp()
+        # Wakes `watch`. No hang-up comes if a process of this session adopts the orphans.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     threading.Thread(target=watch, daemon=True).start()
 

@@ -157,7 +157,7 @@ def _serve(
     log_file: Path,
     parent_id: int,
 ) -> None:
-    # Ctrl-C reaches the whole process group, and it is the parent that cleans up.
+    # Where this stays in the parent's group, Ctrl-C reaches it, and the parent is to clean up.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     family.die_with(parent_id)
     with open(log_file, "ab") as log:

@@ -77,12 +77,16 @@ def test_job_and_its_workers_do_not_work_ahead_between_turns(tmp_path):
     assert_all_end(family)
 
 
-@pytest.mark.parametrize("waiting", ["process.receive()", "time.sleep(99)"])
-def test_process_ends_when_its_parent_is_killed(waiting, tmp_path):
+@pytest.mark.parametrize(
+    ("work", "waiting"),
+    [('exec("while True: pass")', "process.receive()"), ("channel.receive()", "time.sleep(99)")],
+    ids=["busy", "between_turns"],
+)
+def test_process_ends_when_its_parent_is_killed(work, waiting, tmp_path):
     code = f"""if True:
         import os, pathlib, time, cloudpickle
         from keras_perfkit.tuner.process import Limits, TrialProcess
-        job = lambda order, channel: (channel.send(os.getpid()), time.sleep(99))
+        job = lambda order, channel: (channel.send(os.getpid()), {work})
         pathlib.Path("job").write_bytes(cloudpickle.dumps(job))
         process = TrialProcess("job", None, {{}}, "log", Limits(60))
         print(process.receive(), flush=True)
