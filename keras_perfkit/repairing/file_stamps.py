@@ -2,23 +2,25 @@
 
 import os
 import time
+from collections.abc import Iterable
+
+# None where it proves nothing: for a file that is missing, remote, or just written.
+Stamp = tuple[int, ...] | None
 
 # A file system may give two writes within this time the same stamp.
 _SECONDS_TO_SETTLE = 2.0
 
 
-class FileStamps:
-    def __init__(self) -> None:
-        self._stamps: dict[bytes, tuple[int, ...] | None] = {}
-
-    def are_unchanged(self, paths: list[bytes]) -> bool:
-        """Since the last call. Never for a file that is new to it, remote, or just written."""
-        settled_at = time.time() - _SECONDS_TO_SETTLE
-        before, self._stamps = self._stamps, {path: _stamp(path, settled_at) for path in paths}
-        return before == self._stamps and None not in before.values()
+def stamps_of(paths: Iterable[bytes]) -> list[Stamp]:
+    settled_at = time.time() - _SECONDS_TO_SETTLE
+    return [_stamp(path, settled_at) for path in paths]
 
 
-def _stamp(path: bytes, settled_at: float) -> tuple[int, ...] | None:
+def are_local(paths: Iterable[bytes]) -> bool:
+    return all(map(os.path.isfile, paths))
+
+
+def _stamp(path: bytes, settled_at: float) -> Stamp:
     try:
         status = os.stat(path)
     except (OSError, ValueError):

@@ -4,11 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_perfkit.engine.session import patched
-from keras_perfkit.internals.tf_graphs import control_flow_module
 from keras_perfkit.internals.tf_subgraphs import Subgraphs
 from keras_perfkit.repairing.costs import bytes_of
-from keras_perfkit.repairing.file_stamps import FileStamps
+from keras_perfkit.repairing.file_stamps import Stamp, stamps_of
+from keras_perfkit.repairing.rebuilding import either
 from keras_perfkit.system.memory_budget import Holder, memory_is_short, room_bytes
 
 _BYTES_ROUND_A_TENSOR = 150
@@ -73,7 +72,7 @@ class ElementMemo(Memo):
         ops = function.graph.get_operations()
         self._reads = [op for op in ops if op.type == "ReadFile"]
         self._checks = [op.name for op in ops if op.type != "ReadFile" and op.op_def.is_stateful]
-        self._stamps = FileStamps()
+        self._stamps: dict[bytes, Stamp] = {}
         with tf.device("CPU:0"):
             none = tf.raw_ops.OptionalNone()[None][:0]
             self._tables = [
@@ -85,7 +84,9 @@ class ElementMemo(Memo):
         super().begin_pass()
         export = tf.raw_ops.LookupTableExportV2
         _, paths = export(table_handle=self._paths, Tkeys=tf.int64, Tvalues=tf.string)
-        if not self._stamps.are_unchanged(paths.numpy().tolist()):
+        paths = paths.numpy().tolist()
+        before, self._stamps = self._stamps, dict(zip(paths, stamps_of(paths), strict=True))
+        if before != self._stamps or None in before.values():
             _empty(*self._tables[1])
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -146,7 +147,7 @@ class ElementMemo(Memo):
             self._count_hit()
             return [*stored, *map(tf.constant, further)]
 
-        return _either(stored_proof == proof, recall, lambda: make(store))
+        return either(stored_proof == proof, recall, lambda: make(store))
 
 
 class RowMemo(Memo):
@@ -232,7 +233,7 @@ class RowMemo(Memo):
         is_known = tf.reduce_all(tf.reshape(find(*tables[0]), [-1]) == proofs)
         passed, failed = tf.unstack(self._checks.read_value())
         is_trusted = (passed >= self._BATCHES_CHECKED) & (failed == 0)
-        return _either(is_known & is_trusted, recall, compute)
+        return either(is_known & is_trusted, recall, compute)
 
 
 def _new_table(dtype: Any) -> Any:
@@ -241,12 +242,6 @@ def _new_table(dtype: Any) -> Any:
 
 def _empty(table: Any, no_values: Any) -> None:
     tf.raw_ops.LookupTableImportV2(table_handle=table, keys=tf.zeros(0, tf.int64), values=no_values)
-
-
-def _either(condition: Any, recall: Any, compute: Any) -> list[Any]:
-    """As one op. Written out, the branch that is not taken would still cost each of its ops."""
-    with patched(control_flow_module(), _DISABLE_LOWER_USING_SWITCH_MERGE=True):
-        return list(tf.cond(condition, recall, compute))
 
 
 def _is_one_text(tensor: Any) -> bool:

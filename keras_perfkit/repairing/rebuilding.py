@@ -7,7 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from keras_perfkit.data.stages import Stage
+from keras_perfkit.engine.session import patched
 from keras_perfkit.internals.tf_data import as_elements, as_tensors, dataset_from, serialized
+from keras_perfkit.internals.tf_graphs import control_flow_module
 from keras_perfkit.internals.tf_subgraphs import Subgraphs
 from keras_perfkit.repairing.costs import bytes_of
 
@@ -78,6 +80,12 @@ def on_elements(function: Any, dataset: Any, output_spec: Any) -> Any:
         return as_elements(output_spec, tf.nest.flatten(function(*tensors)))
 
     return call
+
+
+def either(condition: Any, if_true: Any, if_false: Any) -> list[Any]:
+    """As one op. Written out, the branch that is not taken would still cost each of its ops."""
+    with patched(control_flow_module(), _DISABLE_LOWER_USING_SWITCH_MERGE=True):
+        return list(tf.cond(condition, if_true, if_false))
 
 
 def specs_of(function: Any) -> list[Any]:

@@ -1,7 +1,8 @@
 """Decides, from a pipeline's end to its sources, which stages to make anew."""
 
+import math
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,38 @@ from keras_perfkit.data.purity import is_pure, is_pure_op
 from keras_perfkit.data.stages import Stage, describe_as, portable_stages, read_stages
 from keras_perfkit.internals.tf_subgraphs import Subgraphs
 from keras_perfkit.repairing.costs import is_costly
+from keras_perfkit.repairing.file_table import FileTable, TwinForEachPass, file_table_for
 from keras_perfkit.repairing.images import with_faster_image_ops
 from keras_perfkit.repairing.memos import ElementMemo, Memo, RowMemo
 from keras_perfkit.repairing.rebuilding import can_rebuild, inlined, mapped, rebuilt, specs_of
-from keras_perfkit.repairing.tables import Recipe, make_table, recipe_for
-from keras_perfkit.system.memory_budget import Holder
+from keras_perfkit.repairing.tables import ORDERING, Recipe, make_table, recipe_for
 
 _BATCHING = ("batch", "padded_batch", "rebatch")
 
 
 @dataclass(frozen=True)
 class Repaired:
+    """A stage's twin.
+
+    Attributes:
+        numbers: Those of the rows that `dataset` takes from its only holder, a `FileTable`.
+        when_full: A simpler twin, for a pass in which that holder has every row.
+    """
+
     dataset: Any
-    holders: tuple[Holder, ...] = ()
+    holders: tuple[Any, ...] = ()
+    numbers: Any = None
+    when_full: "Repaired | None" = None
+
+    def for_whole_passes(self) -> Any:
+        if self.when_full is None:
+            return self.dataset
+        return TwinForEachPass(self.holders[0], self.dataset, self.when_full.dataset)
 
     @property
-    def memos(self) -> list[Memo]:
-        return [each for each in self.holders if isinstance(each, Memo)]
+    def memos(self) -> list[Memo | FileTable]:
+        """Those that must be told of each pass."""
+        return [each for each in self.holders if isinstance(each, Memo | FileTable)]
 
 
 @dataclass(frozen=True)
@@ -91,8 +107,11 @@ class Repairs:
         parts = [
             new or Repaired(old.dataset) for new, old in zip(inputs, stage.inputs, strict=True)
         ]
-        dataset = rebuilt(stage, [each.dataset for each in parts])
-        return Repaired(dataset, tuple(holder for each in parts for holder in each.holders))
+        repaired, when_full = _after(stage, parts), parts[0].when_full
+        # Two twins of a stage that draws would each have a stream of their own.
+        if when_full and len(parts) == 1 and (not stage.function or is_pure(stage.function)):
+            return replace(repaired, when_full=_after(stage, [when_full]))
+        return repaired
 
     def _as_faster_augmentation(self, stage: Stage, need: Need) -> Repaired | None:
         """It draws the same numbers from the same variables, and in the same order."""
@@ -115,17 +134,46 @@ class Repairs:
         while _is_pure_map(maps[0].inputs[0]):
             maps.insert(0, maps[0].inputs[0])
         (source,), function = maps[0].inputs, _joined(maps)
-        memo = _memo_for(function, source) if need.is_repeated else None
         may_read_ahead = not read_ahead.would_show([source, *source.upstream()])
         is_parallel = any(each.is_parallel for each in maps)
+        calls = tf.data.AUTOTUNE if is_parallel or may_read_ahead else None
+        if need.is_repeated and (table := _as_file_table(last, function, source, need, calls)):
+            return table
+        memo = _memo_for(function, source) if need.is_repeated else None
         if not memo and (all(each.is_parallel for each in maps) or not may_read_ahead):
             return None
         before = self._repair(source, need) or Repaired(source.dataset)
-        calls = tf.data.AUTOTUNE if is_parallel or may_read_ahead else None
         dataset = mapped(before.dataset, memo or function, last.dataset.element_spec, calls)
         # What a memo reads and writes does not show in the elements.
         describe_as(dataset, portable_stages(last.dataset))
         return Repaired(dataset, (*before.holders, *filter(None, [memo])))
+
+
+def _after(stage: Stage, inputs: list[Repaired]) -> Repaired:
+    first = inputs[0]
+    if first.numbers is not None and stage.kind in {*ORDERING, "batch"}:
+        return _from_rows(stage, first.holders[0], rebuilt(stage, [first.numbers]))
+    dataset = rebuilt(stage, [each.dataset for each in inputs])
+    return Repaired(dataset, tuple(holder for each in inputs for holder in each.holders))
+
+
+def _from_rows(stage: Stage, table: FileTable, numbers: Any) -> Repaired:
+    dataset = table.elements(numbers, stage.dataset.element_spec)
+    describe_as(dataset, portable_stages(stage.dataset))
+    return Repaired(dataset, (table,), numbers)
+
+
+def _as_file_table(
+    last: Stage, function: Any, source: Stage, need: Need, parallel_calls: Any
+) -> Repaired | None:
+    """`function` does the work of the maps from `source` to `last`."""
+    batch_size = math.prod(max(each.batch_sizes, default=1) for each in last.downstream())
+    rows_read = (need.batches or math.inf) * batch_size
+    if _reads_files_unseen(function) or not (made := file_table_for(function, source, rows_read)):
+        return None
+    table, numbers = made
+    filling = _from_rows(last, table, table.filling(numbers, parallel_calls))
+    return replace(filling, when_full=_from_rows(last, table, numbers))
 
 
 def _as_table(stage: Stage, need: Need) -> Repaired | None:

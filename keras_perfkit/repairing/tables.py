@@ -16,11 +16,11 @@ from keras_perfkit.repairing.rebuilding import can_rebuild, mapped, rebuilt
 from keras_perfkit.system.memory_budget import Holder, room_bytes
 
 # Stages that pick and order elements, whatever these hold.
-_ORDERING = {"shuffle", "repeat", "take", "skip", "shard", "assert_cardinality"}
-_TRANSPARENT = {"prefetch", "with_options"}
+ORDERING = {"shuffle", "repeat", "take", "skip", "shard", "assert_cardinality"}
+TRANSPARENT = {"prefetch", "with_options"}
 _IN_MEMORY = {
     *("from_tensors", "from_tensor_slices", "range", "zip", "concatenate", "batch", "unbatch"),
-    *("map", "filter", "window", "flat_map", *_TRANSPARENT, *_ORDERING - {"shuffle"}),
+    *("map", "filter", "window", "flat_map", *TRANSPARENT, *ORDERING - {"shuffle"}),
 }
 _BYTES_IN_A_PIECE, _MOST_ROWS_IN_A_PIECE = 8 * 2**20, 2048
 # Larger samples are batched as fast as they are gathered.
@@ -59,19 +59,19 @@ def recipe_for(last: Stage) -> Recipe | None:
     stage, batch_maps = last, list[Stage]()
     if last.kind != "batch" and not (last.kind == "map" and is_costly(last)):
         return None
-    while _is_pure_map(stage) or stage.kind in _TRANSPARENT:
+    while _is_pure_map(stage) or stage.kind in TRANSPARENT:
         batch_maps[:0] = [stage] * (stage.kind == "map")
         (stage,) = stage.inputs
     batch, between = stage, list[Stage]()
     if batch.kind != "batch" or (batch_maps and batch.attributes["drop_remainder"]):
         return None
     (stage,) = batch.inputs
-    while not _gives_the_same_each_time(stage):
-        if not (_is_pure_map(stage) or stage.kind in _ORDERING | _TRANSPARENT):
+    while not gives_the_same_each_time(stage):
+        if not (_is_pure_map(stage) or stage.kind in ORDERING | TRANSPARENT):
             return None
         between.insert(0, stage)
         (stage,) = stage.inputs
-    ordering = [each for each in between if each.kind in _ORDERING]
+    ordering = [each for each in between if each.kind in ORDERING]
     maps = [each for each in between if each.kind == "map"]
     recipe = Recipe(stage, ordering, maps, batch, batch_maps, last)
     return recipe if _keeps_the_order(ordering) and _is_worth_it(recipe) else None
@@ -99,7 +99,7 @@ def _is_pure_map(stage: Stage) -> bool:
     return stage.kind == "map" and is_pure(stage.function)
 
 
-def _gives_the_same_each_time(last: Stage) -> bool:
+def gives_the_same_each_time(last: Stage) -> bool:
     """And ends."""
     stages = (last, *last.upstream())
     if not all(s.kind in _IN_MEMORY and (not s.function or is_pure(s.function)) for s in stages):

@@ -15,8 +15,7 @@ from keras_perfkit.evidence.forecast import Forecast
 from keras_perfkit.internals.keras_loops import epoch_data, is_tf_data_adapter
 from keras_perfkit.internals.keras_models import runs_under_a_strategy
 from keras_perfkit.kernels.workload import may_compile_parts
-from keras_perfkit.repairing.memos import Memo
-from keras_perfkit.repairing.repair import Need, Repairs
+from keras_perfkit.repairing.repair import Need, Repaired, Repairs
 
 # Reading and rebuilding a pipeline takes about as long as this many batches of a slow one.
 _FEWEST_BATCHES = 32
@@ -67,21 +66,22 @@ class RepairedPipeline(Speedup):
             need = Need(passes, outlook.batches_left if steps else None, may_compile)
         if (repaired := repairs.of(dataset, need)) is None:
             return "the pipeline has no costly stage that is pure and not yet cached"
-        run.session.set(iterator, _distributed_dataset=repaired.dataset)
-        run.session.callback(self._end, repairs, plan, repaired.memos)
+        twin = repaired.dataset if steps else repaired.for_whole_passes()
+        run.session.set(iterator, _distributed_dataset=twin)
+        run.session.callback(self._end, repairs, plan, repaired)
         # Keras calls this as each pass begins, after the user's hooks, which may write files.
-        begin = functools.partial(_begin_pass, repaired.memos)
+        begin = functools.partial(_begin_pass, repaired)
         run.session.wrap(iterator, "_enumerate_iterator", begin)
         return None
 
-    def _end(self, repairs: Repairs, plan: Plan | None, memos: list[Memo]) -> None:
-        for memo in memos:
+    def _end(self, repairs: Repairs, plan: Plan | None, repaired: Repaired) -> None:
+        for memo in repaired.memos:
             memo.end_pass()
         if plan:
             plan.remembered["input"] = repairs.bytes_held
 
 
-def _begin_pass(memos: list[Memo], enumerate_epoch: Any) -> Any:
-    for memo in memos:
+def _begin_pass(repaired: Repaired, enumerate_epoch: Any) -> Any:
+    for memo in repaired.memos:
         memo.begin_pass()
     return enumerate_epoch()

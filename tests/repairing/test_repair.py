@@ -1,9 +1,7 @@
 """A repaired pipeline gives the user's elements in their order, and leaves the user's as it was."""
 
 import gc
-import math
 import threading
-import time
 import weakref
 
 import keras
@@ -11,57 +9,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings, strategies as st
+from pipeline_support import assert_same_passes, kinds_of, one_pass, repaired
 from support import Batches, assert_same_weights, tiny_model
 
 import keras_perfkit as kp
 from keras_perfkit.data.stages import read_stages
-from keras_perfkit.repairing import file_stamps, memos, tables
-from keras_perfkit.repairing.repair import Need, Repairs
+from keras_perfkit.repairing import tables
+from keras_perfkit.repairing.repair import Need
 from keras_perfkit.system import memory_budget
 
 Dataset = tf.data.Dataset
-ENDLESS = Need(math.inf, math.inf)
 WORDS = np.array([f"w{n % 7} w{n}" for n in range(30)])
-
-
-def repaired(dataset, need=ENDLESS):
-    return Repairs().of(dataset, need)
-
-
-def kinds_of(result):
-    return sorted(type(each).__name__ for each in result.holders) if result else None
-
-
-def one_pass(dataset, result=None):
-    for memo in result.memos if result else ():
-        memo.begin_pass()
-    elements = []
-    try:
-        for element in (result.dataset if result else dataset).take(60):
-            leaves = tf.nest.flatten(element, expand_composites=True)
-            elements.append([np.asarray(each).tolist() for each in leaves])
-    except tf.errors.OpError as error:
-        elements.append(type(error))
-    return elements
-
-
-def assert_same_passes(make, between=lambda number: None, passes=3, need=ENDLESS):
-    """The user's own pipeline is read before and after, and must be where Keras would leave it."""
-    seen = []
-    for is_repaired in (False, True):
-        keras.utils.set_random_seed(0)
-        between(0)
-        dataset = make()
-        elements = [one_pass(dataset)]
-        result = repaired(dataset, need) if is_repaired else None
-        twin, spec = result.dataset if result else dataset, tf.type_spec_from_value(dataset)
-        assert tf.type_spec_from_value(twin).is_subtype_of(spec)
-        for number in range(passes):
-            between(number)
-            elements.append(one_pass(dataset, result))
-        seen.append([*elements, one_pass(dataset)])
-    assert seen[1] == seen[0]
-    return result
 
 
 def hashed(words):
@@ -146,98 +104,6 @@ def test_a_map_that_mixes_a_batch_is_computed_for_each(name):
     assert_same_passes(lambda: encoded(lambda x: MIXING[name](x["word"])), passes=5)
 
 
-@pytest.fixture
-def photos(tmp_path):
-    def write(name, shade):
-        pixels = np.full((6, 6, 3), shade, "uint8")
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(tf.io.encode_png(pixels).numpy())
-
-    for number in range(10):
-        write(f"{number % 2}/{number}.png", 20 * number)
-    return write
-
-
-def from_directory(folder):
-    return keras.utils.image_dataset_from_directory(folder, image_size=(4, 4), batch_size=3)
-
-
-def naive(folder):
-    paths = Dataset.from_tensor_slices(sorted(map(str, folder.glob("*/*.png"))))
-    images = paths.map(tf.io.read_file).map(lambda text: tf.io.decode_png(text, 3))
-    return images.map(lambda x: tf.image.resize(x, (4, 4))).shuffle(6).batch(3)
-
-
-@pytest.mark.parametrize("make", [from_directory, naive])
-def test_files_are_decoded_once_and_again_when_they_change(make, photos, tmp_path):
-    result = assert_same_passes(
-        lambda: make(tmp_path), lambda number: photos("1/3.png", 7 * (number // 2)), passes=4
-    )
-    (memo,) = result.memos
-    assert int(memo._hits) == 4 * 10 - 11
-
-
-def test_settled_files_are_not_read_until_one_changes(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(file_stamps, "_SECONDS_TO_SETTLE", 0.02)
-
-    def between(number):
-        if number in (0, 4):
-            photos("1/3.png", number)
-        time.sleep(0.05)
-
-    (memo,) = assert_same_passes(lambda: from_directory(tmp_path), between, passes=7).memos
-    memo.begin_pass()
-    assert int(tf.raw_ops.LookupTableSizeV2(table_handle=memo._by_name)) == 10
-
-
-def test_fit_sees_a_settled_file_that_a_callback_changes(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(file_stamps, "_SECONDS_TO_SETTLE", 0.02)
-
-    def begin(epoch, logs):
-        if epoch in (0, 4):
-            photos("1/3.png", 250 * (epoch == 4))
-        time.sleep(0.05)
-
-    def history_of(change):
-        keras.utils.set_random_seed(0)
-        parts = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(1)]
-        model = keras.Sequential([keras.Input((4, 4, 3)), *parts])
-        model.compile(keras.optimizers.SGD(0.001), "mse")
-        data = {"x": from_directory(tmp_path), "validation_data": from_directory(tmp_path)}
-        callback = keras.callbacks.LambdaCallback(on_epoch_begin=begin)
-        history = change(model).fit(**data, epochs=6, callbacks=[callback], verbose=0).history
-        return history["loss"], history["val_loss"]
-
-    ours = history_of(lambda model: kp.speedups.apply(model, "repaired_pipeline"))
-    np.testing.assert_allclose(ours, history_of(lambda model: model), rtol=1e-5)
-
-
-def test_a_file_that_breaks_fails_at_its_batch(photos, tmp_path):
-    def between(number):
-        photos("1/3.png", 0)
-        if number == 1:
-            (tmp_path / "1/3.png").write_bytes(b"no image")
-        elif number == 2:
-            (tmp_path / "1/3.png").unlink()
-
-    assert_same_passes(lambda: from_directory(tmp_path), between, passes=4)
-
-
-def test_a_file_that_is_read_in_a_call_is_not_remembered(photos, tmp_path):
-    def make():
-        load = tf.function(lambda path: tf.io.decode_png(tf.io.read_file(path)))
-        return Dataset.list_files(str(tmp_path / "*/*.png")).map(lambda path: load(path)).batch(3)
-
-    assert_same_passes(make, lambda number: photos("1/3.png", number))
-
-
-def test_past_the_budget_the_rest_is_decoded(photos, tmp_path, monkeypatch):
-    rooms = iter([2 * 3 * 350])
-    monkeypatch.setattr(memos, "room_bytes", lambda: next(rooms, 0))
-    (memo,) = assert_same_passes(lambda: naive(tmp_path)).memos
-    assert 0 < int(memo._hits) < 2 * 10
-
-
 def test_a_table_that_does_not_fit_is_not_made(monkeypatch):
     monkeypatch.setattr(tables, "room_bytes", lambda: 100)
     result = assert_same_passes(lambda: encoded(lambda x: hashed(x["word"])))
@@ -302,16 +168,6 @@ def test_python_is_called_as_before():
     one_pass(None, result), one_pass(None, result)
     assert calls == [each.encode() for each in WORDS] * 2
     assert not any(stage.is_parallel for stage in read_stages(result.dataset))
-
-
-def test_a_single_pass_is_only_made_parallel(photos, tmp_path):
-    result = repaired(naive(tmp_path), Need(1))
-    assert kinds_of(result) == []
-    assert [each.is_parallel for each in read_stages(result.dataset) if each.function] == [True]
-
-
-def test_a_good_pipeline_is_left_as_it_is(photos, tmp_path):
-    assert repaired(from_directory(tmp_path).cache().shuffle(4).prefetch(2)) is None
 
 
 def test_a_check_in_a_map_fails_in_every_pass():
