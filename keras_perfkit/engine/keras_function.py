@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_perfkit.data.python_sources import drained
 from keras_perfkit.data.reading import shapes_of
 from keras_perfkit.engine.session import kept_on, patched
 from keras_perfkit.engine.trace_history import TraceHistory, argument_of, spec_of
@@ -135,14 +136,10 @@ class _Feed:
     def __init__(self, element_spec: Any) -> None:
         waiting: collections.deque[Any] = collections.deque()
 
-        def batches() -> Iterator[Any]:
-            while waiting:
-                yield waiting.popleft()
-
         options = tf.data.Options()
         options.experimental_optimization.inject_prefetch = False
         options.autotune.enabled = False
-        dataset = tf.data.Dataset.from_generator(batches, output_signature=element_spec)
+        dataset = drained(waiting, element_spec)
         self._waiting, self._iterator = waiting, iter(dataset.with_options(options))
 
     def holding(self, batches: list[Any]) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_perfkit.data.passes import untuned
+from keras_perfkit.data.python_sources import called
 from keras_perfkit.feeding.orders import order_of
 from keras_perfkit.feeding.reach import may_change
 from keras_perfkit.feeding.sizes import dtype_in_keras, is_dense, is_large
@@ -95,8 +96,8 @@ class Arrays:
         # TensorFlow never lets go of a Python function.
         own: Any = weakref.proxy(self)
 
-        def whole_order() -> Iterator[np.ndarray]:
-            yield np.arange(own.rows) if (order := own.order()) is None else order
+        def whole_order() -> np.ndarray:
+            return np.arange(own.rows) if (order := own.order()) is None else order
 
         def take(rows: np.ndarray) -> Any:
             return own._take_aligned(rows)
@@ -108,8 +109,7 @@ class Arrays:
                 part.set_shape([rows.shape[0], *leaf.shape[1:]])
             return own.packed(parts)
 
-        spec = tf.TensorSpec([None], tf.int64)
-        numbers = tf.data.Dataset.from_generator(whole_order, output_signature=spec)
+        numbers = called(tf.data.Dataset.range(1), whole_order, tf.TensorSpec([None], tf.int64))
         dataset = numbers.rebatch(batches * self.batch_size, is_even and batches == 1).map(read)
         if batches > 1:
             dataset = dataset.prefetch(1).rebatch(self.batch_size, is_even)

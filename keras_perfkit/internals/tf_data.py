@@ -44,6 +44,11 @@ def as_tensors(spec: Any, element: Any) -> list[Any]:
     return list(of_tensorflow("data.util.structure", "to_tensor_list")(spec, element))
 
 
+def dtypes_in(spec: Any) -> list[Any]:
+    """Of those tensors."""
+    return list(of_tensorflow("data.util.structure", "get_flat_tensor_types")(spec))
+
+
 def as_elements(spec: Any, tensors: list[Any]) -> Any:
     """The reverse. The tensors get the shapes of `spec`."""
     shapes = of_tensorflow("data.util.structure", "get_flat_tensor_shapes")(spec)

@@ -5,7 +5,7 @@ import functools
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 # The second is the most that glibc allows.
 _BYTES_KEPT, _LARGEST_BLOCK = 256 * 2**20, 32 * 2**20
 
@@ -18,3 +18,5 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK)
         mallopt(_M_TRIM_THRESHOLD, _BYTES_KEPT)
+        # A thread's arena is made of heaps of this size, and unmaps an empty one unless padded so.
+        mallopt(_M_TOP_PAD, 2 * _LARGEST_BLOCK)

@@ -237,3 +237,31 @@ def test_fit_holds_no_second_copy(kind, tmp_path):
         print((seen[0] - before) / x.nbytes)
     """
     assert float(run_python(code, kind, tmp_path / "x")) < 0.25
+
+
+@pytest.mark.parametrize("source", ["large arrays", "steps_per_execution"])
+def test_feeding_from_python_leaves_malloc_reusing_large_blocks(source):
+    """`from_generator` would have glibc map each of them anew, in all later steps."""
+    code = """
+        import resource, sys, keras, numpy as np, tensorflow as tf, keras_perfkit as kp
+        from keras_perfkit.engine.keras_function import KerasFunction
+
+        model = keras.Sequential([keras.Input((1000,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mae", steps_per_execution=2)
+        x, y = np.ones((10_000, 1000), "f4"), np.ones(10_000, "f4")
+        if sys.argv[1] == "large arrays":
+            kp.speedups.apply(model, "uncopied_arrays").fit(x, y, 1000, verbose=0)
+        else:
+            data = tf.data.Dataset.from_tensors((x[:4], y[:4])).repeat(2)
+            model.fit(data, verbose=0)
+            function = KerasFunction(model, "train", model.train_function)
+            function.run_execution(iter(data), 2, data.element_spec)
+
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            bytearray(2**20 * 24)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+        print(min(faults() for _ in range(5)))
+    """
+    assert int(run_python(code, source)) < 1000

@@ -3,17 +3,20 @@ import os
 from support import run_python
 
 FAULTS = """
-    import resource
+    import resource, threading
     from keras_perfkit.system.freed_memory import keep_freed_memory
 
     def use():
         return len([bytearray(2**23) for _ in range(12)])
 
+    def measure():
+        use()
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        use()
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+
     keep_freed_memory()
-    use()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    use()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    threading.Thread(target=measure).start()  # As ops run, and with an arena of its own.
 """
 
 
