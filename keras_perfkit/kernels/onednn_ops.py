@@ -5,7 +5,6 @@ from typing import Any
 import tensorflow as tf
 
 from keras_perfkit.internals.tf_kernels import gradient_order, onednn_op, onednn_twin
-from keras_perfkit.kernels.kernel import padded_to
 
 _DEFAULTS: dict[str, Any] = {
     "use_cudnn_on_gpu": True,
@@ -23,17 +22,19 @@ def on_onednn(op_type: str, inputs: list[Any], options: dict[str, Any]) -> Any:
     batch, gradient = inputs[places[0]], _POOLING_GRADIENT if op_type == "MaxPool" else op_type
     if batch.shape[0]:
         return onednn_op(op_type, inputs, _DEFAULTS | options, gradient)[0]
-    rows, inputs = tf.shape(batch)[0], list(inputs)
-    some = tf.maximum(rows, 1)
+    # In few ops, since a large network traces them for each convolution.
+    has_rows, inputs = tf.cast(tf.size(batch), tf.bool), list(inputs)
+    padding = tf.where(has_rows, [[0, 0]] * 4, [[0, 1], *[[0, 0]] * 3])
     for place in places:
-        inputs[place] = padded_to(inputs[place], some)
+        shape, inputs[place] = inputs[place].shape, tf.pad(inputs[place], padding)
+        inputs[place].set_shape([None, *shape[1:]])
     if is_for_input:
-        inputs[0] = tf.concat([[some], inputs[0][1:]], axis=0)
+        inputs[0] = tf.maximum(inputs[0], 1)
     outputs = onednn_op(op_type, inputs, _DEFAULTS | options, gradient)[0]
     if is_for_filter:
         return outputs
     # Unlike indexing, its gradient copies nothing when it takes all.
-    kept = tf.slice(outputs, [0, 0, 0, 0], [rows, -1, -1, -1])
+    kept = tf.slice(outputs, [0, 0, 0, 0], tf.where(has_rows, [-1] * 4, [0, -1, -1, -1]))
     kept.set_shape([None, *outputs.shape[1:]])
     return kept
 

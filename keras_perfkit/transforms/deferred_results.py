@@ -42,7 +42,7 @@ class DeferredResults(StepTransform):
 
     @functools.cached_property
     def _traced_results(self) -> Any:
-        return tf.function(self._metrics.result)
+        return tf.function(self._metrics.result, autograph=False)  # As in Keras's step.
 
     def _note_results(self, compute: Any) -> dict[str, Any]:
         first = len(_ops())
