@@ -31,6 +31,11 @@ def all_layers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     return list(private(layer, "_flatten_layers")(recursive=recursive))
 
 
+def takes_training(layer: keras.Layer) -> bool:
+    """Whether Keras tells its `call` the mode."""
+    return bool(private(layer, "_call_has_training_arg"))
+
+
 def calls_a_saved_model(layer: keras.Layer) -> bool:
     """Then no class gives its ops away."""
     return type(layer).__name__ in ("TFSMLayer", "KerasLayer")

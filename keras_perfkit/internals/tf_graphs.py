@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_perfkit.internals.lookup import of_tensorflow, private, private_module
-from keras_perfkit.internals.tf_runtime import runtime_config
+from keras_perfkit.internals.tf_runtime import runtime_config, runtime_context
 
 
 def called_graphs(op: Any) -> list[Any]:
@@ -68,6 +68,16 @@ def held_dtype(handle: Any) -> Any:
 
     held = of_tensorflow("ops.resource_variable_ops", "get_eager_safe_handle_data")(handle)
     return tf.as_dtype(held.shape_and_type[0].dtype) if held and held.shape_and_type else None
+
+
+def variables_reader(handles: list[Any]) -> Callable[[], list[Any]]:
+    """Reads variables of one device in a single op, for which TensorFlow has no Python name."""
+    dtypes = [held_dtype(each).as_datatype_enum for each in handles]
+    execute, attributes = (
+        of_tensorflow("eager.execute", "execute"),
+        ("N", len(dtypes), "dtypes", dtypes),
+    )
+    return lambda: execute(b"_ReadVariablesOp", len(dtypes), handles, attributes, runtime_context())
 
 
 def written_variables(function: Any) -> list[tuple[Any, Any]]:

@@ -8,8 +8,7 @@ import keras
 
 from keras_perfkit.engine.program import Program
 from keras_perfkit.engine.run import Run
-from keras_perfkit.internals.keras_models import is_stock
-from keras_perfkit.internals.lookup import private
+from keras_perfkit.internals.keras_models import is_stock, takes_training
 from keras_perfkit.remembering.dataflow import Part
 from keras_perfkit.remembering.frozen_part import FrozenPart
 from keras_perfkit.remembering.layer_calls import (
@@ -50,7 +49,7 @@ class ForwardProbe(Probe):
     def forward(self, call: Callable[..., Any], leaves: list[Any]) -> Any:
         """`call` takes the model's arguments."""
         x = keras.tree.pack_sequence_as(self._structure, leaves)
-        takes_mode = private(self._model, "_call_has_training_arg")
+        takes_mode = takes_training(self._model)
         return call(x, training=self._mode == "train") if takes_mode else call(x)
 
     def collect(self, slots: list[Slot], checks: Sequence[int], zeros: Any) -> Callable[..., Any]:

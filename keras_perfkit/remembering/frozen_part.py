@@ -15,7 +15,13 @@ _MIXES = "the frozen layers mix the samples of a batch"
 
 
 class Memory:
-    """What outlasts a `compile`: for each mode, the latest part's store and function."""
+    """What outlasts a `compile`: for each mode, the latest part's store and function.
+
+    Attributes:
+        in_training: The part of the `fit` that is running, for its validation to borrow.
+    """
+
+    in_training: "FrozenPart | None" = None
 
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Hashable, FeatureStore]] = {}
@@ -58,6 +64,11 @@ class FrozenPart:
     @property
     def store(self) -> FeatureStore:
         return self._memory.store_for(self._mode, self._identity)
+
+    def serves_validation(self, spec: Any) -> bool:
+        """Whether a probe of the test step could find no other part, and no larger one."""
+        most = max(each.products for each in self.probe.flow.calls.values())
+        return self.part.products >= most and self.probe.holds_in_inference(spec)
 
     def expect_other_weights(self) -> None:
         """Code that could have assigned them has run."""

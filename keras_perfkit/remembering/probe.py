@@ -42,6 +42,10 @@ class Probe:
     def function(self, slots: list[Slot], checks: Sequence[int] = ()) -> Function:
         raise NotImplementedError
 
+    def holds_in_inference(self, spec: Any) -> bool:
+        """Whether the test step, on such batches, computes each frozen tensor as this step did."""
+        return False
+
     def weights_reader(self, part: Part) -> Callable[[], list[np.ndarray]]:
         """For all that the part depends on and that could be assigned to."""
         raise NotImplementedError

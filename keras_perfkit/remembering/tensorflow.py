@@ -16,10 +16,11 @@ from keras_perfkit.engine.run import Run
 from keras_perfkit.engine.trace_history import spec_of
 from keras_perfkit.internals.keras_loops import epoch_data, why_the_loop_is_not_stock
 from keras_perfkit.internals.keras_models import output_loss_trackers
+from keras_perfkit.internals.tf_functions import quick_caller
 from keras_perfkit.remembering.dataflow import Part
 from keras_perfkit.remembering.frozen_part import FrozenPart
 from keras_perfkit.remembering.layer_calls import Form, handling_calls
-from keras_perfkit.remembering.probe import Unremembered, settings_of
+from keras_perfkit.remembering.probe import Probe, Unremembered, settings_of
 from keras_perfkit.remembering.runner import FeatureRunner, Finding
 from keras_perfkit.remembering.tensorflow_probe import GraphBackend, TensorFlowProbe
 
@@ -33,24 +34,30 @@ def why_not(run: Run) -> str | None:
 def take_on(run: Run, finding: Finding) -> None:
     """Looks now, so that fused steps can have a run in which there is nothing to remember."""
     if not (finding.frozen or finding.why_not):
-        finding.look(functools.partial(_probe, run))
+        finding.look(functools.partial(_probe, run, finding.memory.in_training))
     if finding.frozen:
         run.use_runner(TensorFlowRunner, finding)
+        if run.mode == "train":
+            run.session.set(finding.memory, in_training=finding.frozen)
         if isinstance(data := epoch_data(run.epoch_iterator), tf.data.Dataset):
             run.session.set(run.epoch_iterator, _distributed_dataset=Passes(data))
 
 
-def _probe(run: Run) -> TensorFlowProbe:
+def _probe(run: Run, in_training: FrozenPart | None) -> Probe:
     model = run.model
     own = KerasFunction(model, run.mode, getattr(model, f"{run.mode}_function"))
     if reason := own.why_another_trace_differs(may_draw_anew=bool(model.jit_compile)):
         raise Unremembered(reason)
     if own.history.is_outdated():
         raise Unremembered(CHANGED_SETTINGS)
+    spec = spec_of(run.batch_spec)
+    # To trace a large part again can take as long as to run it on a thousand samples.
+    if in_training and run.mode == "test" and in_training.serves_validation(spec):
+        return in_training.probe
     # Stand-ins for layers change what is called.
     transforms = [kind(model, *rest) for kind, *rest in run.transforms if kind.changes_only_speed]
     step = TransformedStep(getattr(model, f"{run.mode}_step"), transforms)
-    return TensorFlowProbe(model, step, spec_of(run.batch_spec))
+    return TensorFlowProbe(model, step, spec)
 
 
 class TensorFlowRunner(FeatureRunner):
@@ -101,7 +108,8 @@ class TensorFlowRunner(FeatureRunner):
                 self._steps[key] = self._trace(part, spec), part
         step, _ = self._steps[key]
         tensors = [tf.constant(x, f.dtype) for x, f in zip(features, part.forms, strict=True)]
-        return functools.partial(step, without_optionals(batch), tensors)
+        leaves = tf.nest.flatten(without_optionals(batch), expand_composites=True)
+        return functools.partial(step, [*(each for each in leaves if each is not None), *tensors])
 
     def _trace(self, part: Part, spec: Any) -> Any:
         shapes = (each.shape for each in tf.nest.flatten(spec) if each is not None)
@@ -109,7 +117,8 @@ class TensorFlowRunner(FeatureRunner):
         size = sizes.pop() if len(sizes) == 1 else None
 
         @tf.autograph.experimental.do_not_convert
-        def step(batch: Any, features: list[Any]) -> Any:
+        def step(leaves: list[Any], features: list[Any]) -> Any:
+            batch = tf.nest.pack_sequence_as(spec, leaves)
             stand_in = part.stand_in(features, functools.partial(_unread, size))
             with handling_calls(stand_in, GraphBackend()):
                 logs = self.model.distribute_strategy.run(self.program.step, args=(batch,))
@@ -119,7 +128,7 @@ class TensorFlowRunner(FeatureRunner):
 
         specs = [tf.TensorSpec([size, *form.shape[1:]], form.dtype) for form in part.forms]
         function = tf.function(step, jit_compile=bool(self.model.jit_compile))
-        return function.get_concrete_function(spec, specs)
+        return quick_caller(function.get_concrete_function(tf.nest.flatten(spec), specs))
 
     def run_as_keras(self, batch: Any) -> Any:
         return self._keras.run_one(batch, self._spec)

@@ -13,14 +13,16 @@ from keras_perfkit.data.purity import is_pure_op
 from keras_perfkit.engine.keras_function import SEEDED_STREAM
 from keras_perfkit.engine.program import Step
 from keras_perfkit.engine.session import Session
+from keras_perfkit.internals.keras_models import latest_compile
 from keras_perfkit.internals.tf_functions import quick_caller
-from keras_perfkit.internals.tf_graphs import held_dtype, is_stateful_op, written_resources
+from keras_perfkit.internals.tf_graphs import is_stateful_op, variables_reader, written_resources
 from keras_perfkit.internals.tf_subgraphs import Subgraphs, resource_kind
 from keras_perfkit.internals.traced_functions import draws_from_a_seeded_stream
 from keras_perfkit.remembering.dataflow import Dataflow, Op, Part
 from keras_perfkit.remembering.layer_calls import Backend, Recorder, Slot, handling_calls
 from keras_perfkit.remembering.no_learning import NoLearning
 from keras_perfkit.remembering.probe import Function, Probe, Unremembered, settings_of
+from keras_perfkit.remembering.prospects import modes_differ_only_in_draws_and_updates
 from keras_perfkit.system.gpus import visible_gpus
 
 _CHECKS = {"Assert", "CheckNumerics", "CheckNumericsV2"}
@@ -49,7 +51,8 @@ class TensorFlowProbe(Probe):
         self._model, self.is_on_an_accelerator = model, bool(visible_gpus())
         self._error: Exception | None = None
         run = tf.autograph.experimental.do_not_convert(lambda batch: self._run(model, step, batch))
-        trace = tf.function(run).get_concrete_function(_with_any_batch_size(spec))
+        self._spec, self._compiled = _with_any_batch_size(spec), latest_compile(model)
+        trace = tf.function(run).get_concrete_function(self._spec)
         if self._error:
             raise self._error
         if not model.jit_compile and draws_from_a_seeded_stream(trace):
@@ -123,14 +126,22 @@ class TensorFlowProbe(Probe):
             for each in call([tf.constant(x, s.dtype) for x, s in zip(inputs, specs, strict=True)])
         ]
 
+    def holds_in_inference(self, spec: Any) -> bool:
+        model = self._model
+        if latest_compile(model) is not self._compiled or settings_of(model) != self.settings:
+            return False
+        has_the_form = repr(_with_any_batch_size(spec)) == repr(self._spec)
+        return has_the_form and modes_differ_only_in_draws_and_updates(model)
+
     def weights_reader(self, part: Part) -> Callable[[], list[np.ndarray]]:
         sources, captures = self.flow.sources(part.features, part.checks), self._subgraphs.captures
         handles = (captures[name] for name in captures if name in sources)
         variables = [
             h for h in handles if h.dtype == tf.resource and resource_kind(h) == "variable"
         ]
-        pairs, read = [(each, held_dtype(each)) for each in variables], tf.raw_ops.ReadVariableOp
-        return lambda: [np.asarray(read(resource=handle, dtype=dtype)) for handle, dtype in pairs]
+        devices = sorted({each.device for each in variables})
+        readers = [variables_reader([x for x in variables if x.device == on]) for on in devices]
+        return lambda: [np.asarray(each) for read in readers for each in read()]
 
     def identity(self, part: Part) -> Hashable:
         wanted = [str(self.flow.tensor(slot)) for slot in part.features]

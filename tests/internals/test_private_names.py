@@ -59,6 +59,7 @@ from keras_perfkit.internals.tf_graphs import (
     called_graphs,
     is_stateful_op,
     optimize_graph,
+    variables_reader,
     written_variables,
 )
 from keras_perfkit.internals.tf_runtime import (
@@ -215,6 +216,13 @@ def test_variables_that_a_function_writes():
     inner = tf.function(lambda: written.assign_add(tf.cast(read, "int32")))
     ((handle, dtype),) = written_variables(tf.function(lambda: inner()).get_concrete_function())
     assert (handle is written.handle, dtype) == (True, tf.int32)
+
+
+def test_variables_are_read_in_one_op():
+    variables = [tf.Variable(1.5), tf.Variable([2])]
+    read = variables_reader([each.handle for each in variables])
+    variables[1].assign([3])
+    assert [each.numpy().tolist() for each in read()] == [1.5, [3]]
 
 
 def test_quick_fetcher():

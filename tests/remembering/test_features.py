@@ -28,6 +28,7 @@ from keras import layers
 import keras_perfkit as kp
 from keras_perfkit.remembering import store as store_module
 from keras_perfkit.remembering.store import FeatureStore, keys_of
+from keras_perfkit.remembering.tensorflow_probe import TensorFlowProbe
 from keras_perfkit.system import host_memory, memory_budget
 
 
@@ -230,6 +231,35 @@ def test_a_seeded_stream_in_the_step_keeps_keras_s_function(lookups):
     noise = lambda: Applies(lambda x: x + tf.random.normal(tf.shape(x)))  # noqa: E731
     assert_alike(train, lambda: headed(frozen(dense(4)), noise()))
     assert lookups.batches == []
+
+
+class OnlyInInference(layers.Layer):
+    def call(self, x, training=False):
+        return x if training else 2 * x
+
+
+def with_contrast():
+    as_image = [layers.Reshape((2, 3, 1)), layers.AutoContrast((0, 1)), layers.Flatten()]
+    return headed(frozen(*as_image, dense(4)))
+
+
+@pytest.mark.parametrize(
+    ("make", "probes"),
+    [
+        (MODELS["nested"][0], 1),
+        (MODELS["residual"][0], 1),
+        (MODELS["two towers"][0], 1),
+        (MODELS["active dropout"][0], 2),
+        (MODELS["subclassed"][0], 2),
+        (lambda: headed(frozen(dense(5), OnlyInInference(), dense(4))), 2),
+        (with_contrast, 2),
+    ],
+)
+def test_validation_traces_the_part_again_only_if_it_could_differ(make, probes, monkeypatch):
+    made, own = [], TensorFlowProbe.__init__
+    monkeypatch.setattr(TensorFlowProbe, "__init__", lambda *given: made.append(own(*given)))
+    assert_alike(lambda model: train(model, validation_data=(X[:9] + 1, Y[:9])), make)
+    assert len(made) == probes
 
 
 def costly():
