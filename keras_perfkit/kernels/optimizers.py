@@ -3,6 +3,7 @@
 Clipping, weight decay and EMA come before and after `update_step`, and stay Keras's.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,9 @@ from keras_perfkit.system.gpus import visible_gpus
 _SECONDS_SAVED_ON_A_WEIGHT, _SECONDS_TO_COMPILE = 2.5e-9, 0.3
 _FEWEST_SLICES = 256
 
+# Adam's scalars, for as long as one `apply` runs. A graph cannot read those of its branches.
+_scalars_by_graph: contextvars.ContextVar[dict[Any, Any]] = contextvars.ContextVar("scalars")
+
 
 class OptimizerKernel(Kernel):
     when_left_out = "The optimizer's kernel is left out"
@@ -28,6 +32,7 @@ class OptimizerKernel(Kernel):
     def stand_in(self) -> None:
         for optimizer in suitable_optimizers(self.model):
             self.replace(optimizer, "update_step", functools.partial(self._update, optimizer))
+            self._session.wrap(optimizer, "apply", _sharing_scalars)
 
     def _update(self, optimizer: Any, gradient: Any, variable: Any, learning_rate: Any) -> Any:
         if variable.dtype != tf.float32 or gradient.dtype != tf.float32:
@@ -57,8 +62,9 @@ class OptimizerKernel(Kernel):
             count = power_of_two_from(tf.size(rows), _FEWEST_SLICES)
             rows, slices = padded_to(rows, count), padded_to(slices, count)
             update = tf.function(update, jit_compile=True, autograph=False)
-        beta_1_power, beta_2_power = _powers(optimizer)
-        update(rows, slices, rate * tf.sqrt(1 - beta_2_power) / (1 - beta_1_power))
+        scalars = _scalars_of(optimizer)
+        rate *= tf.sqrt(1 - scalars["beta2_power"])
+        update(rows, slices, rate / (1 - scalars["beta1_power"]))
         return True
 
 
@@ -69,9 +75,23 @@ def suitable_optimizers(model: keras.Model) -> list[keras.Optimizer]:
     return [each for each in stock if not getattr(each, "amsgrad", False)]
 
 
-def _powers(adam: Any) -> list[Any]:
-    step = tf.cast(adam.iterations + 1, tf.float32)
-    return [tf.cast(beta, tf.float32) ** step for beta in (adam.beta_1, adam.beta_2)]
+def _sharing_scalars(apply: Any, /, *args: Any, **kwargs: Any) -> Any:
+    token = _scalars_by_graph.set({})
+    try:
+        return apply(*args, **kwargs)
+    finally:
+        _scalars_by_graph.reset(token)
+
+
+def _scalars_of(adam: Any) -> dict[str, Any]:
+    """To trace them for each variable would take longer than the rest of its update."""
+    known, graph = _scalars_by_graph.get({}), tf.compat.v1.get_default_graph()
+    if graph not in known:
+        step = tf.cast(adam.iterations + 1, tf.float32)
+        betas = _floats(beta1=adam.beta_1, beta2=adam.beta_2)
+        powers = {f"{name}_power": beta**step for name, beta in betas.items()}
+        known[graph] = betas | powers | _floats(epsilon=adam.epsilon)
+    return dict(known[graph])
 
 
 def _floats(**values: Any) -> dict[str, Any]:
@@ -79,16 +99,13 @@ def _floats(**values: Any) -> dict[str, Any]:
 
 
 def _adam(adam: Any, gradient: Any, variable: Any, rate: Any) -> None:
-    beta_1_power, beta_2_power = _powers(adam)
     tf.raw_ops.ResourceApplyAdam(
         var=variable.handle,
         m=slot_of(adam, "_momentums", variable).handle,
         v=slot_of(adam, "_velocities", variable).handle,
-        beta1_power=beta_1_power,
-        beta2_power=beta_2_power,
         lr=rate,
         grad=gradient,
-        **_floats(beta1=adam.beta_1, beta2=adam.beta_2, epsilon=adam.epsilon),
+        **_scalars_of(adam),
     )
 
 
