@@ -1,5 +1,6 @@
 """`accelerate()` without a model: waits for the imports, and then takes on every model."""
 
+import atexit
 import functools
 import gc
 import sys
@@ -12,6 +13,8 @@ from keras_perfkit.internals.tf_runtime import onednn_is_on, runtime_has_started
 from keras_perfkit.loading.import_watch import on_import
 from keras_perfkit.messages.checks import runs_on_tensorflow
 from keras_perfkit.messages.notices import describe, warn
+
+_LESSER_COLLECTIONS_FOR_A_FULL_ONE = 50
 
 
 def accelerate_process(
@@ -35,6 +38,7 @@ def _follow_all_models(settings: ProcessSettings) -> None:
         from keras_perfkit.engine.following import intercept
         from keras_perfkit.engine.session import Session
 
+        _put_off_full_collections()
         session = Session()
         intercept(session, "prepare", _take_on)
         settings.await_the_first_op(session)
@@ -44,6 +48,12 @@ def _follow_all_models(settings: ProcessSettings) -> None:
         warn(f"`accelerate` does nothing ({describe(error)}). The program goes on.")
 
 
+def _put_off_full_collections() -> None:
+    """To about when they would be due, had the collector counted the objects of the imports."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, _LESSER_COLLECTIONS_FOR_A_FULL_ONE))
+
+
 def _spare_imports_the_collector() -> None:
     """keras-tuner collects garbage twice a trial, which mostly goes through what was imported.
 
@@ -51,6 +61,8 @@ def _spare_imports_the_collector() -> None:
     """
     if runs_on_tensorflow() and not runtime_has_started():
         gc.freeze()
+        # Or a file that an earlier class holds would never be flushed.
+        atexit.register(gc.unfreeze)
 
 
 def _take_on(model: Any, mode: str) -> None:

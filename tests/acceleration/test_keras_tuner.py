@@ -53,3 +53,13 @@ def test_the_collector_passes_over_the_imports_but_never_over_a_model():
         assert model() is None
     """
     run_python(code)
+
+
+def test_a_file_that_an_earlier_module_leaves_open_is_written(tmp_path, monkeypatch):
+    (tmp_path / "notes.py").write_text("class Notes: log = open('log', 'w')")
+    lines = ["from notes import Notes", "import keras_tuner", "Notes.log.write('kept')"]
+    (tmp_path / "search.py").write_text("\n".join(lines))
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # With it, no process finalizes its cycles.
+    command = [sys.executable, "-m", "keras_perfkit", "run", "search.py"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    assert (tmp_path / "log").read_text() == "kept"
