@@ -210,9 +210,10 @@ class Run:
 
     def _run_observed(self, function: Any, arguments: tuple[Any, ...]) -> Any:
         backend, first_step = self._backend, self._step
-        most = int(getattr(arguments[-1], "limit", self.model.steps_per_execution))
         seconds_before = perf_counter() - self._resumed_at
-        self.observers.notify("execution_begins", range(first_step, first_step + most))
+        if not self.observers.can_wait:
+            most = int(getattr(arguments[-1], "limit", self.model.steps_per_execution))
+            self.observers.notify("execution_begins", range(first_step, first_step + most))
 
         started_at, compiled_before = perf_counter(), backend.compilations_in_this_thread()
         counted = self._run_marked(function, arguments)
@@ -221,16 +222,17 @@ class Run:
         if counted.steps:
             has_compiled = backend.compilations_in_this_thread() != compiled_before
             is_first = first_step == 0 and not self.goes_on
+            is_warm_up = runner.compiled_unseen(counted) or has_compiled or is_first
             execution = Execution(
                 range(first_step, self._step),
                 counted.samples,
                 seconds_before + call_seconds,
-                runner.compiled_unseen(counted) or has_compiled or is_first,
+                is_warm_up,
                 call_seconds + runner.seconds_fetched_ahead,
                 counted.input_seconds,
-                counted.batch,
+                counted.batch if is_warm_up else None,
             )
-            self.observers.notify("execution_ended", execution)
+            self.observers.end_execution(execution)
         return counted.output
 
     def _run_marked(self, function: Any, arguments: tuple[Any, ...]) -> Counted:

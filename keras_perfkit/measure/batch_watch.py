@@ -16,6 +16,7 @@ class BatchWatch(Observer):
     """`spec` names the sizes that may vary, for batches that never pass through Python."""
 
     job = "Watching for retracing"
+    can_wait = True
 
     def __init__(self, spec: Any) -> None:
         self.first_batch: Any = None

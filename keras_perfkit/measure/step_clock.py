@@ -67,6 +67,7 @@ class StepClock(Observer):
     """Measures each epoch and the whole `fit`, by untraced steps where there are any."""
 
     job = "Measuring throughput"
+    can_wait = True
 
     def __init__(self, is_profiling: Callable[[], bool] | None = None) -> None:
         self._is_profiling = is_profiling

@@ -48,6 +48,7 @@ class Timekeeper(Observer):
     """Steps for which `is_profiling` holds are slowed by the profiler, and are kept apart."""
 
     job = "Timing the steps"
+    can_wait = True
 
     def __init__(self, is_profiling: Callable[[], bool]) -> None:
         self._is_profiling = is_profiling
@@ -107,7 +108,7 @@ class Timekeeper(Observer):
     def execution_ended(self, execution: Execution) -> None:
         assert self._call
         sums, steps, seconds = self._sums, len(execution.steps), execution.call_seconds
-        hooks_before, self._in_hooks = self._in_hooks, sum(self._call.hooks.seconds.values())
+        in_hooks = sum(self._call.hooks.seconds.values()) - self._in_hooks
         is_first, self._epoch_is_new = self._epoch_is_new, False
         if execution.is_warm_up:
             kind = "retracing" if sums["steps"] else "warm-up"
@@ -123,9 +124,12 @@ class Timekeeper(Observer):
             sums[kind + " fetch"] += execution.fetch_seconds
         # The gap before an epoch's first step is part of the change of epochs.
         if not is_first:
-            gap = execution.seconds - seconds - (self._in_hooks - hooks_before)
+            # News of a step may come late, and then some of these hooks ran after it.
+            in_hooks = min(in_hooks, execution.seconds - seconds)
+            gap = execution.seconds - seconds - in_hooks
             sums["gap"] += gap
             sums[kind + " gap"] += gap
+        self._in_hooks += in_hooks
 
     def fit_ended(self, error: BaseException | None) -> None:
         self._sums, self._call = self._totals(), None

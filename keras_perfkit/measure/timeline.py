@@ -32,6 +32,7 @@ class Timeline(Observer):
     """Joins neighbouring stretches whenever there are too many."""
 
     job = "Recording step times"
+    can_wait = True
 
     def __init__(self, latest_memory: Callable[[], int | None]) -> None:
         self._latest_memory = latest_memory

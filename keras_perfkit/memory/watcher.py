@@ -43,6 +43,7 @@ class MemoryWatcher(Observer):
         self._folder = folder
         self._every_n_steps = every_n_steps
         self._time_budget = time_budget
+        self.can_wait = time_budget < 1  # Its readings keep to no step then.
         self._files = MemoryFiles(folder)
         self._by_step, self._by_epoch = GrowthDetector(), GrowthDetector("epoch")
         self._step = self._epoch = self._epochs_of_the_call = self._steps_before_the_call = 0

@@ -30,6 +30,7 @@ class Reporter(Observer):
     """`last_call` is None while a call runs, and after one that has raised."""
 
     job = "Reporting"
+    can_wait = True
 
     def __init__(self, watch: Watch, folder: RunFolder, tries_steps: bool, prints: bool) -> None:
         self.folder = folder

@@ -43,7 +43,7 @@ class Watch:
         with suppress(Exception):  # It runs before any guard, and only advice depends on it.
             self._validation = validation_of(run.model)
         self._clock = StepClock(SharedTrace.is_running)
-        self._memory = MemoryWatcher(folder, every_n_steps=50, time_budget=0.005)
+        self._memory = MemoryWatcher(folder, every_n_steps=50, time_budget=0.002)
         self._timeline = Timeline(self._latest_memory)
         self._batches = BatchWatch(run.batch_spec)
         self._traces: list[TraceSummary] = []

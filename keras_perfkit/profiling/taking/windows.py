@@ -85,6 +85,7 @@ class WindowTracer(Observer):
                 self._close(window)
         if self._closed:
             self._store_stopped()
+        self.can_wait = self._next_start is None and not (self._open or self._closed)
 
     def validation_begins(self) -> None:
         """A trace is held in memory until it ends, so only a short validation may be in one."""
