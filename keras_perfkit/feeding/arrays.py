@@ -20,7 +20,7 @@ from keras_perfkit.internals.lookup import private
 
 _KEPT = "keras_perfkit_arrays"
 # Each piece that Python hands to tf.data has a fixed cost, and about three are held at a time.
-_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECES_IN_A_PASS = 2 * 2**20, 8 * 2**20, 256
+_PIECE_BYTES = 2 * 2**20
 _ALIGNMENT = 64
 
 
@@ -90,8 +90,7 @@ class Arrays:
     def streamed(self) -> Any:
         """A dataset that reads a few pieces ahead, for as long as this object lives."""
         batch_bytes = max(self.nbytes * self.batch_size // self.rows, 1)
-        wanted = min(max(self.nbytes // _PIECES_IN_A_PASS, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
-        batches = max(wanted // batch_bytes, 1)
+        batches = max(_PIECE_BYTES // batch_bytes, 1)
         is_even, dtypes = self.rows % self.batch_size == 0, list(map(tf.as_dtype, self._dtypes))
         # TensorFlow never lets go of a Python function.
         own: Any = weakref.proxy(self)

@@ -1,9 +1,11 @@
 """Which loops give exactly Keras's result for `accelerate`, and what each is likely to gain."""
 
+import math
 import re
 
 import keras
 
+from keras_perfkit.data.reading import shapes_of
 from keras_perfkit.engine.compiling import xla_argument_of
 from keras_perfkit.fusion import xla_fitness
 from keras_perfkit.fusion.cursors import Cursor
@@ -24,6 +26,8 @@ _CALL_SECONDS = 1e-3
 # A longer step with attention is mostly products and softmax, at which oneDNN is as good as XLA.
 # One with a recurrent kernel is mostly its loops, which are compiled already.
 _STEP_SECONDS_OF_LARGE_OPS = 0.005
+# A step on a batch of more numbers is mostly moving and multiplying them, however short it is.
+_NUMBERS_OF_LARGE_OPS = 2**17
 
 _DRAWS_OTHERWISE_IN_XLA = re.compile(r"Rand(om)?[A-Z]|Gaussian(Noise|Dropout)|AugMix|CutMix|MixUp")
 _SLOW_IN_XLA = re.compile(r"(Depthwise|Separable)Conv")
@@ -43,6 +47,8 @@ class Prospects:
     def __init__(self, target: Target, cursor: Cursor) -> None:
         self._model, self._maker = target.model, LoopMaker(target, cursor)
         is_compiled = bool(self._model.jit_compile)
+        sizes = (math.prod(n or 1 for n in shape) for shape in shapes_of(cursor.batch()))
+        self.has_large_batches = sum(sizes) > _NUMBERS_OF_LARGE_OPS
         self.has_a_front = not is_compiled and _has_a_front(target, cursor)
         make = self._maker.xla_loop_after_the_front if self.has_a_front else self._maker.xla_loop
         self.xla = Route(make, "XLA", uses_xla=True)
@@ -69,7 +75,7 @@ class Prospects:
         if route is self.graph:
             return _SAVING_WITHOUT_XLA
         is_tuned = self._has_a_compiled_loop or (self._attends and onednn_is_on())
-        if step_seconds > _STEP_SECONDS_OF_LARGE_OPS and is_tuned:
+        if self.has_large_batches or (step_seconds > _STEP_SECONDS_OF_LARGE_OPS and is_tuned):
             return min(self.xla_saving, _XLA_SAVING_ON_LARGE_OPS)
         return self.xla_saving
 

@@ -83,6 +83,14 @@ def test_a_long_run_begins_in_xla_and_leaves_it_where_it_loses(monkeypatch):
     assert not kp.speedup_plan(model)["jit_compile"].is_on
 
 
+def test_on_large_batches_xla_has_to_win_a_trial_first(monkeypatch):
+    monkeypatch.setattr(prospects, "_NUMBERS_OF_LARGE_OPS", 4)
+    loops = where_xla_wins(monkeypatch)
+    model = accelerated(epochs=21)
+    assert loops.names[:2] == ["graph", "XLA"]
+    assert kp.speedup_plan(model)["jit_compile"].is_on
+
+
 def test_keras_own_function_runs_where_it_wins(monkeypatch):
     loops = where_xla_wins(monkeypatch, Keras=0.01, XLA=0.1)
     assert not kp.speedup_plan(accelerated())["fuse_steps"].is_on
