@@ -13,7 +13,15 @@ from keras_perfkit.data.passes import untuned
 from keras_perfkit.data.stages import Stage, describe_as, portable_stages
 from keras_perfkit.internals.tf_subgraphs import Subgraphs
 from keras_perfkit.repairing.file_stamps import Stamp, are_local, stamps_of
-from keras_perfkit.repairing.rebuilding import can_rebuild, either, mapped, rebuilt, specs_of
+from keras_perfkit.repairing.rebuilding import (
+    after_all_effects,
+    can_rebuild,
+    either,
+    inlined,
+    mapped,
+    rebuilt,
+    specs_of,
+)
 from keras_perfkit.repairing.tables import ORDERING, TRANSPARENT, gives_the_same_each_time
 from keras_perfkit.system.memory_budget import Holder, room_bytes
 
@@ -63,9 +71,10 @@ class FileTable(Holder):
         """The same numbers, each once its row is there. A bad file raises in its place."""
 
         def store(row: Any) -> list[Any]:
-            outputs = tf.nest.flatten(self._function(*(tf.gather(x, row) for x in self._inputs)))
-            pairs = zip(self._columns, outputs, strict=True)
-            with tf.control_dependencies([_write(column, row, each) for column, each in pairs]):
+            outputs = inlined(self._function, [tf.gather(each, row) for each in self._inputs])
+            for column, each in zip(self._columns, outputs, strict=True):
+                _write(column, row, each)
+            with after_all_effects():
                 _write(self._is_filled, row, True)
             return [row]
 
@@ -117,7 +126,7 @@ def file_table_for(function: Any, before: Stage, rows_read: float) -> tuple[File
         ordering.insert(0, source)
         (source,) = source.inputs
     rows, tensors = int(source.dataset.cardinality()), [*specs_of(function), *function.outputs]
-    if not all(each.shape.is_fully_defined() for each in tensors):
+    if not all(each.shape.is_fully_defined() and each.dtype != tf.variant for each in tensors):
         return None
     fits = 0 < rows * _bytes_in(tensors) <= room_bytes() // 2
     if not (fits and rows <= rows_read and all(x.dtype in _DTYPES for x in function.outputs)):

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_perfkit.internals.tf_subgraphs import Subgraphs
 from keras_perfkit.repairing.costs import bytes_of
 from keras_perfkit.repairing.file_stamps import Stamp, stamps_of
-from keras_perfkit.repairing.rebuilding import either
+from keras_perfkit.repairing.rebuilding import after_all_effects, either
 from keras_perfkit.system.memory_budget import Holder, memory_is_short, room_bytes
 
 _BYTES_ROUND_A_TENSOR = 150
@@ -120,9 +120,7 @@ class ElementMemo(Memo):
         def compute(store: Any) -> list[Any]:
             names = [each.name for each in self._graph.outputs]
             outputs = self._subgraphs.run(given, names, self._checks)
-            ops = tf.compat.v1.get_default_graph().get_operations()
-            # A check that fails must do so in the next pass too.
-            with tf.control_dependencies([op for op in ops if op.op_def.is_stateful]):
+            with after_all_effects():
                 return [*outputs, self._store_if_there_is_room(outputs, lambda: store(outputs))]
 
         return self._looked_up(self._by_content, texts, compute, True)

@@ -88,6 +88,12 @@ def either(condition: Any, if_true: Any, if_false: Any) -> list[Any]:
         return list(tf.cond(condition, if_true, if_false))
 
 
+def after_all_effects() -> Any:
+    """For storing a result. If a check has failed, it must do so in the next pass too."""
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    return tf.control_dependencies([op for op in ops if op.op_def.is_stateful])
+
+
 def specs_of(function: Any) -> list[Any]:
     """Of the flat tensors that a stage's function takes."""
     arguments = function.inputs[: len(function.inputs) - len(function.captured_inputs)]

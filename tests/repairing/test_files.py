@@ -208,6 +208,20 @@ def test_a_full_table_reads_no_file_until_one_changes(make, photos, tmp_path, se
     assert table.bytes_held == 10 * (4 * 4 * 3 * 4 + 4 * (make is from_directory))
 
 
+def test_a_check_of_a_file_fails_in_every_pass(photos, tmp_path, settling):
+    def checked(path):
+        image = load(path)
+        slowly = tf.reduce_max(tf.linalg.inv(tf.eye(200) + image[0, 0, 0])) * 0
+        tf.debugging.assert_none_equal(image + slowly, 60.0)
+        return image
+
+    def make():
+        return Dataset.from_tensor_slices(paths_in(tmp_path)).map(checked).ignore_errors().batch(2)
+
+    settling()
+    assert kinds_of(assert_same_passes(make)) == ["FileTable"]
+
+
 def test_a_folder_that_is_swapped_for_an_old_one_is_read(photos, tmp_path, settling):
     for number in (1, 3, 5, 7, 9):
         photos(f"other/{number}.png", 255)
