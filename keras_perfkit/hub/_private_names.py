@@ -61,10 +61,6 @@ def inner_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(private(layer, "_layers"))
 
 
-def data_adapters() -> Any:
-    return private_module("keras.src.trainers.data_adapters")
-
-
 def saved_model_being_loaded() -> zipfile.ZipFile | str | None:
     """The `.keras` archive, or unzipped folder, that `load_model` is reading.
 

@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_perfkit.engine.session import Session
-from keras_perfkit.hub._private_names import data_adapters
-from keras_perfkit.internals.keras_loops import array_slicing
+from keras_perfkit.internals.keras_loops import array_slicing, data_adapters
 
 
 @functools.cache

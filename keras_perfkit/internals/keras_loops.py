@@ -91,10 +91,13 @@ def epoch_data(epoch_iterator: Any) -> Any:
     return private(epoch_iterator, "_distributed_dataset")
 
 
+def data_adapters() -> Any:
+    return private_module("keras.src.trainers.data_adapters")
+
+
 def data_adapter(x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> Any:
     """What `fit` reads this data through, with `get_tf_dataset()` and `num_batches`."""
-    adapters = private_module("keras.src.trainers.data_adapters")
-    return private(adapters, "get_data_adapter")(x, y, sample_weight, **options)
+    return private(data_adapters(), "get_data_adapter")(x, y, sample_weight, **options)
 
 
 def is_array_adapter(adapter: Any) -> bool:
