@@ -1,5 +1,6 @@
 """Files are decoded once, and again when they change."""
 
+import os
 import time
 
 import keras
@@ -258,6 +259,19 @@ def test_what_has_no_stamp_or_no_one_shape_is_known_by_its_content(photos, tmp_p
         assert kinds_of(repaired(Dataset.from_tensor_slices(paths).map(function))) == [
             "ElementMemo"
         ]
+
+
+def test_a_slow_mount_is_not_asked_about_each_file(photos, tmp_path, monkeypatch):
+    asked, own = [], os.stat
+
+    def slowly(path, **options):
+        if isinstance(path, bytes):
+            asked.append(time.sleep(0.3))
+        return own(path, **options)
+
+    monkeypatch.setattr(os, "stat", slowly)
+    assert kinds_of(repaired(naive(tmp_path))) == ["ElementMemo"]
+    assert 0 < len(asked) <= 2
 
 
 def test_no_table_is_reserved_for_files_that_the_run_does_not_reach(photos, tmp_path):
