@@ -65,8 +65,10 @@ def test_each_program_trains_as_in_plain_keras(program):
 
 
 def test_it_names_a_speed_up_that_learns_something_else(monkeypatch):
-    powers = optimizers._powers
-    monkeypatch.setattr(optimizers, "_powers", lambda adam: [0.99 * each for each in powers(adam)])
+    scalars = optimizers._scalars_of
+    monkeypatch.setattr(
+        optimizers, "_scalars_of", lambda adam: {k: 0.99 * v for k, v in scalars(adam).items()}
+    )
     some = [kp.speedups.catalog()[name] for name in ("optimizer_kernel", "single_trace")]
     monkeypatch.setattr(comparing, "exact_speedups", lambda: some)
     found = {each.addition: each.passed for each in comparing.comparisons("dense")}
@@ -81,7 +83,7 @@ def test_it_names_a_speed_up_that_learns_something_else(monkeypatch):
 @pytest.mark.parametrize(
     ("broken", "addition"),
     [
-        ((optimizers, "_powers"), comparing.Addition("kernel", ["optimizer_kernel"])),
+        ((optimizers, "_scalars_of"), comparing.Addition("kernel", ["optimizer_kernel"])),
         ((routes.LoopMaker, "xla_loop"), ACCELERATE),
     ],
 )
