@@ -84,12 +84,11 @@ def keras_turn(library, body, x, y, is_ours=False):
     model = library.Model(inputs, library.layers.Dense(10)(body(library.layers, inputs)))
     model.compile("adam", library.losses.SparseCategoricalCrossentropy(from_logits=True))
     data = tf.data.Dataset.from_tensors((x, y)).repeat(STEPS)
-    fit = functools.partial(model.fit, data, verbose=0, shuffle=False)
     if is_ours:
         # It chooses for a run of some length, whose rest is not needed.
         stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: stop_training(model))
         kp.accelerate(model, verbose=False).fit(data, epochs=40, verbose=0, callbacks=[stop])
-    return fit
+    return functools.partial(model.fit, data, verbose=0, shuffle=False)
 
 
 def stop_training(model):
