@@ -73,10 +73,8 @@ def held_dtype(handle: Any) -> Any:
 def variables_reader(handles: list[Any]) -> Callable[[], list[Any]]:
     """Reads variables of one device in a single op, for which TensorFlow has no Python name."""
     dtypes = [held_dtype(each).as_datatype_enum for each in handles]
-    execute, attributes = (
-        of_tensorflow("eager.execute", "execute"),
-        ("N", len(dtypes), "dtypes", dtypes),
-    )
+    execute = of_tensorflow("eager.execute", "execute")
+    attributes = ("N", len(dtypes), "dtypes", dtypes)
     return lambda: execute(b"_ReadVariablesOp", len(dtypes), handles, attributes, runtime_context())
 
 

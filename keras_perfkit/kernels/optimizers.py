@@ -3,9 +3,9 @@
 Clipping, weight decay and EMA come before and after `update_step`, and stay Keras's.
 """
 
-import contextvars
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -22,7 +22,7 @@ _SECONDS_SAVED_ON_A_WEIGHT, _SECONDS_TO_COMPILE = 2.5e-9, 0.3
 _FEWEST_SLICES = 256
 
 # Adam's scalars, for as long as one `apply` runs. A graph cannot read those of its branches.
-_scalars_by_graph: contextvars.ContextVar[dict[Any, Any]] = contextvars.ContextVar("scalars")
+_scalars_by_graph: ContextVar[dict[Any, dict[str, Any]]] = ContextVar("scalars")
 
 
 class OptimizerKernel(Kernel):
@@ -91,7 +91,7 @@ def _scalars_of(adam: Any) -> dict[str, Any]:
         betas = _floats(beta1=adam.beta_1, beta2=adam.beta_2)
         powers = {f"{name}_power": beta**step for name, beta in betas.items()}
         known[graph] = betas | powers | _floats(epsilon=adam.epsilon)
-    return dict(known[graph])
+    return known[graph]
 
 
 def _floats(**values: Any) -> dict[str, Any]:

@@ -49,8 +49,7 @@ class ForwardProbe(Probe):
     def forward(self, call: Callable[..., Any], leaves: list[Any]) -> Any:
         """`call` takes the model's arguments."""
         x = keras.tree.pack_sequence_as(self._structure, leaves)
-        takes_mode = takes_training(self._model)
-        return call(x, training=self._mode == "train") if takes_mode else call(x)
+        return call(x, training=self._mode == "train") if takes_training(self._model) else call(x)
 
     def collect(self, slots: list[Slot], checks: Sequence[int], zeros: Any) -> Callable[..., Any]:
         """A function that runs the forward pass as far as these slots need."""
