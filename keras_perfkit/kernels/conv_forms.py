@@ -7,7 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_perfkit.kernels import patches
 from keras_perfkit.kernels.onednn_ops import on_onednn
+from keras_perfkit.system import cpu
 from keras_perfkit.transforms.strided_pointwise import read_pixels, trips_onednn
 
 # Takes the op's two tensors: images and filter, filter and slopes, or images and slopes.
@@ -17,6 +19,8 @@ Form = Callable[[Any, Any], Any]
 _FEW_CHANNELS, _MANY_CHANNELS = 2, 8
 # With fewer places than this for each weight of a filter's column, reordering the filter dominates.
 _PLACES_THAT_REPAY_ONEDNN = 0.25
+# With more of them, or other instructions than AVX2, the loop over patches must win a timing.
+_CORES_FOR_PATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Convolution:
 
     Attributes:
         adds_onednn: Whether oneDNN's kernels may be used though it is off.
+        may_loop: Whether a form may have a loop, which takes long to trace and to differentiate.
     """
 
     images: tuple[int, ...]
@@ -32,6 +37,7 @@ class Convolution:
     strides: tuple[int, ...]
     padding: str
     adds_onednn: bool
+    may_loop: bool = False
 
     @property
     def outputs(self) -> tuple[int, ...]:
@@ -80,6 +86,9 @@ class Convolution:
         forms = self._kernels("Conv2DBackpropFilter", inputs)
         if self._is_pointwise or self._is_small:
             return {"product": self._filter_by_product} | forms
+        if self.may_loop and not self._is_thin and patches.suits_patches(self.filter, self.outputs):
+            looped = {"patches": self._filter_by_patches}
+            return looped | forms if _favours_patches() else forms | looped
         is_centered = self.padding == "SAME" and self.filter[0] % 2 and self.filter[1] % 2
         return ({"swapped": self._swapped} if self._is_thin and is_centered else {}) | forms
 
@@ -125,12 +134,22 @@ class Convolution:
         product = tf.matmul(patches, tf.reshape(slopes, [-1, self.filter[3]]), transpose_a=True)
         return tf.reshape(product, self.filter)
 
+    def _filter_by_patches(self, images: Any, slopes: Any) -> Any:
+        images = tf.ensure_shape(images, [None, *self.images[1:]])
+        slopes = tf.ensure_shape(slopes, [None, *self.outputs[1:]])
+        return patches.filter_gradient(images, slopes, self.filter, self.strides)
+
     def _swapped(self, images: Any, slopes: Any) -> Any:
         """The gradient of the convolution from the slopes to the images, which has many outputs."""
         filter = (*self.filter[:2], self.filter[3], self.filter[2])
         back = Convolution(self.outputs, filter, self.strides, "SAME", self.adds_onednn)
         form = next(iter(back.filter_forms().values()))
         return tf.transpose(tf.reverse(form(slopes, images), [0, 1]), [0, 1, 3, 2])
+
+
+def _favours_patches() -> bool:
+    sets = cpu.instruction_sets()
+    return "avx2" in sets and "avx512f" not in sets and cpu.usable_cores() <= _CORES_FOR_PATCHES
 
 
 _INPUTS = {

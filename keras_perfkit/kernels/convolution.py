@@ -1,5 +1,6 @@
 """Chooses how each convolution and pooling op of a step runs on a CPU."""
 
+import dataclasses
 import functools
 import os
 from typing import Any
@@ -10,6 +11,7 @@ import tensorflow as tf
 from keras_perfkit.internals.keras_models import keras_internal_ops
 from keras_perfkit.internals.tf_kernels import (
     generated_ops,
+    gradient_order,
     onednn_is_built_in,
     shape_from,
 )
@@ -31,6 +33,7 @@ from keras_perfkit.transforms.strided_pointwise import trips_onednn
 # With less work, an op's fixed cost decides, and TensorFlow's own kernels have the lowest.
 _FEWEST_PRODUCTS, _FEWEST_ELEMENTS = 2**21, 2**15
 _SECONDS_OF_A_PRODUCT = 2e-11
+_SECONDS_THAT_PATCHES_SAVE, _SECONDS_TO_TRACE_A_LOOP = 1e-11, 0.2
 # Timing an op's forms takes some 12 of its runs and 3 traces, and may cost it a twentieth.
 _FEWEST_BATCHES_TO_TIME, _FEWEST_SECONDS_TO_TIME = 240, 3.0
 
@@ -123,7 +126,12 @@ class ConvolutionKernel(Kernel):
     ) -> Any:
         shape = shape_from(filter_sizes)
         conv = is_float32(input, out_backprop) and self._convolution(input.shape, shape, options)
-        if not conv or not (form := self._best(conv, "filter", conv.images, conv.outputs)):
+        if not conv:
+            return None
+        pays = self.pays(conv.products * _SECONDS_THAT_PATCHES_SAVE, _SECONDS_TO_TRACE_A_LOOP)
+        is_last = not gradient_order([input, out_backprop])
+        conv = dataclasses.replace(conv, may_loop=pays and is_last)
+        if not (form := self._best(conv, "filter", conv.images, conv.outputs)):
             return None
         gradient = form(input, out_backprop)
         gradient.set_shape(shape)
