@@ -127,7 +127,8 @@ class BudgetedChooser(Chooser):
             loops = loops if self._may_vary else [prospects.xla, *loops]
         elif not (prospects.why_not_xla or prospects.xla.description in self.times.failures):
             is_doubtful = self._may_vary or prospects.convolves or prospects.hides_its_ops()
-            is_doubtful = is_doubtful or prospects.has_a_front or prospects.has_large_batches
+            has_a_slow_front = prospects.has_a_front and (prospects.augments or not is_stacked)
+            is_doubtful = is_doubtful or has_a_slow_front or prospects.has_large_batches
             if steps >= BATCHES_THAT_REPAY_XLA and not is_doubtful:
                 loops.insert(0, prospects.xla)
         # Any loop that an earlier run has timed, by what it would take for this one.

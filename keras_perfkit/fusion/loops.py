@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_perfkit.data.reading import batch_size_of, shapes_of
 from keras_perfkit.engine.keras_function import KerasFunction
 from keras_perfkit.fusion.cursors import Cursor, FetchCursor, Rows, Stack, StackCursor
+from keras_perfkit.fusion.front import Front
 from keras_perfkit.fusion.step import StepTracer, Trace, Unsuitable
 from keras_perfkit.internals.tf_functions import quick_caller
 
@@ -134,10 +135,20 @@ def has_bad_loss(logs: Any) -> bool:
 
 
 class StackLoop:
-    """A loop over batches of one shape in a stack."""
+    """A loop over batches of one shape in a stack.
 
-    def __init__(self, step: StepTracer, xla_scope: XlaScope, collects_outputs: bool) -> None:
+    With `front_goes_first`, the steps' `Front` takes all their rows before XLA's loop begins.
+    """
+
+    def __init__(
+        self,
+        step: StepTracer,
+        xla_scope: XlaScope,
+        collects_outputs: bool,
+        front_goes_first: bool = False,
+    ) -> None:
         self.xla_scope = xla_scope
+        self._front_goes_first = front_goes_first
         self._step = step
         self._collects_outputs = collects_outputs
         self._functions = _PerShape()
@@ -150,10 +161,16 @@ class StackLoop:
             batch = cursor.batch()
             trace = self._step.trace(batch, cursor.spec)
             most = _steps_that_fit(trace, stack.length) if self._collects_outputs else stack.length
+            step, rows, spec = trace.compiled_for(self.xla_scope), cursor.rows, cursor.spec
+            if self._front_goes_first:
+                step, spec = trace.front.run_rest, trace.front.handed_on
+                rows = tuple(each.shape[0] for each in spec)
             loop = functools.partial(
-                self._loop, trace, cursor.rows, cursor.spec, stack.length, most, stops_at_nan
+                self._loop, trace, step, rows, spec, stack.length, most, stops_at_nan
             )
             function = tf.function(loop, jit_compile=self.xla_scope == "loop", autograph=False)
+            if self._front_goes_first:
+                function = _after_the_front(function, trace.front, stack.length)
             concrete = function.get_concrete_function(stack.tensors, _bounds(0, 0))
             return quick_caller(concrete), trace, int(batch_size_of(batch)), most
 
@@ -179,6 +196,7 @@ class StackLoop:
     def _loop(
         self,
         trace: Trace,
+        step: Callable[[Any], tuple[Any, Any]],
         rows: Rows,
         spec: Any,
         length: int,
@@ -189,7 +207,6 @@ class StackLoop:
     ) -> Any:
         stack, is_one_computation = Stack(tensors, [], length), self.xla_scope == "loop"
         start, stop = tf.unstack(bounds)
-        step = trace.compiled_for(self.xla_scope)
 
         def goes_on(index: Any, passed: Any, kept: Any) -> Any:
             return (index < stop) & _may_go_on(trace, passed, kept if stops_at_nan else {})
@@ -220,6 +237,16 @@ class StackLoop:
         if self._collects_outputs:
             return tf.nest.map_structure(tf.TensorArray.stack, kept), tf.stack(counts)
         return trace.finish(kept, counts)
+
+
+def _after_the_front(loop: Any, front: Front, length: int) -> Any:
+    if not front.takes_stacks:
+        raise Unsuitable("the ops that XLA lacks cannot take the rows of many batches at once")
+
+    def run(tensors: list[Any], bounds: Any) -> Any:
+        return loop(front.run_on_a_stack(tensors, length, *tf.unstack(bounds)), bounds)
+
+    return tf.function(run, autograph=False)
 
 
 @functools.lru_cache(maxsize=1024)

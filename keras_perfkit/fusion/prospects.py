@@ -41,6 +41,7 @@ class Prospects:
         single: The transformed step, one a call.
         reference: The function that Keras made, with nothing of ours.
         has_a_front: Whether `xla` runs the step's first ops on TensorFlow's kernels.
+        augments: Whether a layer draws numbers that XLA would draw otherwise.
         why_not_xla: If so, `xla` is not to be used. Likewise `why_not_graph`.
     """
 
@@ -49,7 +50,9 @@ class Prospects:
         is_compiled = bool(self._model.jit_compile)
         sizes = (math.prod(n or 1 for n in shape) for shape in shapes_of(cursor.batch()))
         self.has_large_batches = sum(sizes) > _NUMBERS_OF_LARGE_OPS
-        self.has_a_front = not is_compiled and _has_a_front(target, cursor)
+        self.augments = any(_draws_otherwise(layer, target) for layer in all_layers(self._model))
+        lacks_ops = self.augments or xla_fitness.why_xla_cannot_run(self._model, cursor.spec)
+        self.has_a_front = bool(lacks_ops) and not is_compiled
         make = self._maker.xla_loop_after_the_front if self.has_a_front else self._maker.xla_loop
         self.xla = Route(make, "XLA", uses_xla=True)
         self.graph = Route(self._maker.graph_loop, "graph")
@@ -124,8 +127,3 @@ class Prospects:
 
 def _draws_otherwise(layer: keras.Layer, target: Target) -> bool:
     return target.mode == "train" and bool(_DRAWS_OTHERWISE_IN_XLA.match(type(layer).__name__))
-
-
-def _has_a_front(target: Target, cursor: Cursor) -> bool:
-    draws = any(_draws_otherwise(layer, target) for layer in all_layers(target.model))
-    return draws or bool(xla_fitness.why_xla_cannot_run(target.model, cursor.spec))

@@ -121,12 +121,14 @@ class LoopMaker:
 
     def xla_loop_after_the_front(self) -> Loop:
         step = self._target.xla_step
-        if self._is_stacked:
-            return self._stack_loop(step, "rest")
-        return FetchLoop(step, "rest", per_shape=True)
+        if not self._is_stacked:
+            return FetchLoop(step, "rest", per_shape=True)
+        if step.trace(self._batch, self._spec).front.takes_stacks and not self.convolves_on_cpu():
+            return self._stack_loop(step, "loop", front_goes_first=True)
+        return self._stack_loop(step, "rest")
 
-    def _stack_loop(self, step: StepTracer, xla_scope: XlaScope) -> Loop:
-        return StackLoop(step, xla_scope, collects_outputs=self._target.mode == "predict")
+    def _stack_loop(self, step: StepTracer, scope: XlaScope, front_goes_first: bool = False) -> Loop:
+        return StackLoop(step, scope, self._target.mode == "predict", front_goes_first)
 
     @functools.cached_property
     def _xla_ops(self) -> set[str]:

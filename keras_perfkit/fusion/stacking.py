@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_perfkit.data import read_ahead
 from keras_perfkit.data.passes import Passes, untuned
 from keras_perfkit.data.stages import Stage, read_stages
+from keras_perfkit.data.table_rows import TableRows
 from keras_perfkit.engine.run import Run
 from keras_perfkit.feeding.arrays import Arrays
 from keras_perfkit.feeding.small_feed import SmallFeed
@@ -35,9 +36,11 @@ def stacked(run: Run, steps: int) -> CursorData | None:
     if not isinstance(dataset, _READABLE):
         return None
     specs = tf.nest.flatten(dataset.element_spec)
-    if not all(map(_can_stack, specs)):
-        return None
     arrays = Arrays.of(epoch_iterator)
+    table = None if arrays else TableRows.of(dataset)
+    # Only a table tells how long its strings are.
+    if not all(_can_stack(spec, may_be_text=bool(table)) for spec in specs):
+        return None
     stages = [] if arrays else read_stages(dataset, sees_originals=True)
     # tf.data can only batch on the host.
     if read_ahead.would_show(stages) or any(stage.kind == "copy_to_device" for stage in stages):
@@ -48,6 +51,7 @@ def stacked(run: Run, steps: int) -> CursorData | None:
         return None
     size = arrays.batch_size if arrays else max(batcher.batch_sizes) if batcher else 1
     batch_bytes = sum(math.prod(n or size for n in spec.shape) * spec.dtype.size for spec in specs)
+    batch_bytes = size * table.most_bytes_in_a_row if table else batch_bytes
     if batch_bytes > _LARGEST_BATCH_BYTES:
         return None
     if (arrays or _is_served_from_cache(stages)) and (epoch_iterator.num_batches or 0) >= 8 * steps:
@@ -63,18 +67,21 @@ def stacked(run: Run, steps: int) -> CursorData | None:
     if arrays:
         arrays.secure_from(run.plain_callbacks)
         return data_of(lambda: _gather(arrays, length))
+    # Each pass would take longer to start a `map` that gathers the rows, than to gather them.
+    source = table.numbers.with_options(dataset.options()) if table else dataset
     if is_static:
-        groups, unpack = dataset.batch(at_once), _of_static_batches
+        groups, unpack = source.batch(at_once), _of_static_batches
     elif batcher and _gives_even_batches(batcher):
-        groups, unpack = dataset.rebatch(at_once * size), _of_samples
+        groups, unpack = source.rebatch(at_once * size), _of_samples
     else:
-        sized = dataset.map(_with_sizes, synchronous=True)
+        sized = source.map(_with_sizes, synchronous=True)
         groups, unpack = sized.padded_batch(at_once), _of_padded_batches
     groups = groups.prefetch(1)
     passes = Passes(groups) if any(stage.ops for stage in stages) else untuned(groups)
 
     def in_groups() -> Iterator[Stack]:
-        return (unpack(group, size, length) for group in passes)
+        stacks = (unpack(group, size, length) for group in passes)
+        return (_of_rows(table, numbers) for numbers in stacks) if table else stacks
 
     if not read_ahead.may_fail(stages):
         return data_of(in_groups)
@@ -117,11 +124,12 @@ class _SingleReader:
                 raise failure
 
 
-def _can_stack(spec: Any) -> bool:
+def _can_stack(spec: Any, may_be_text: bool) -> bool:
     if not isinstance(spec, tf.TensorSpec) or spec.shape.rank is None:
         return False
     is_number = spec.dtype.is_floating or spec.dtype.is_integer or spec.dtype.is_bool
-    return bool(is_number and (spec.shape.rank == 0 or spec.shape[1:].is_fully_defined()))
+    suits = is_number or (may_be_text and spec.dtype == tf.string)
+    return bool(suits and (spec.shape.rank == 0 or spec.shape[1:].is_fully_defined()))
 
 
 def _is_served_from_cache(stages: list[Stage]) -> bool:
@@ -151,6 +159,11 @@ def _gather(arrays: Arrays, length: int) -> Iterator[Stack]:
         # In the order of TensorFlow's structures, which is not always that of Keras's.
         tensors = list(map(tf.constant, tf.nest.flatten(arrays.packed(piece))))
         yield Stack(tensors, _runs(rows, size, len(tensors)), length)
+
+
+def _of_rows(table: TableRows, numbers: Stack) -> Stack:
+    runs = [(count, rows * len(table.columns)) for count, rows in numbers.runs]
+    return Stack(table.gather(*numbers.tensors), runs, numbers.length)
 
 
 def _of_static_batches(group: Any, size: int, length: int) -> Stack:

@@ -128,9 +128,13 @@ class Trace:
         return lambda batch: run(without_optionals(batch))
 
     @functools.cached_property
+    def front(self) -> Front:
+        return Front(self.function)
+
+    @functools.cached_property
     def compiled_after_its_front(self) -> Callable[[Any], tuple[Any, Any]]:
         """Likewise, for a step that begins with ops that XLA lacks."""
-        front = Front(self.function)
+        front = self.front
         if front.obstacle:
             raise Unsuitable(front.obstacle)
         rest = tf.function(

@@ -11,13 +11,13 @@ import tensorflow as tf
 from keras_perfkit.data.passes import untuned
 from keras_perfkit.data.purity import is_pure
 from keras_perfkit.data.stages import Stage, describe_as, portable_stages
+from keras_perfkit.data.table_rows import TRANSPARENT, TableRows
 from keras_perfkit.repairing.costs import bytes_of, is_costly
 from keras_perfkit.repairing.rebuilding import can_rebuild, mapped, rebuilt
 from keras_perfkit.system.memory_budget import Holder, room_bytes
 
 # Stages that pick and order elements, whatever these hold.
 ORDERING = {"shuffle", "repeat", "take", "skip", "shard", "assert_cardinality"}
-TRANSPARENT = {"prefetch", "with_options"}
 _IN_MEMORY = {
     *("from_tensors", "from_tensor_slices", "range", "zip", "concatenate", "batch", "unbatch"),
     *("map", "filter", "window", "flat_map", *TRANSPARENT, *ORDERING - {"shuffle"}),
@@ -89,8 +89,9 @@ def make_table(recipe: Recipe) -> Table | None:
     numbers, spec = tf.data.Dataset.range(len(columns[0])), recipe.last.dataset.element_spec
     for stage in (*recipe.ordering, recipe.batch):
         numbers = rebuilt(stage, [numbers])
-    dataset = mapped(numbers, lambda rows: [tf.gather(each, rows) for each in columns], spec)
-    table.dataset = dataset.with_options(recipe.last.dataset.options())
+    rows = TableRows(numbers, columns)
+    table.dataset = mapped(numbers, rows.gather, spec).with_options(recipe.last.dataset.options())
+    rows.describe(table.dataset)
     describe_as(table.dataset, portable_stages(numbers))
     return table
 

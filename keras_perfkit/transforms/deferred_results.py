@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_perfkit.engine.program import Step, StepTransform
 from keras_perfkit.engine.session import Session
 from keras_perfkit.internals.keras_models import compiled_metrics
+from keras_perfkit.internals.tf_functions import quick_caller
 from keras_perfkit.internals.tf_graphs import written_resources
 
 
@@ -37,12 +38,18 @@ class DeferredResults(StepTransform):
         return {name: value for name, value in outputs.items() if name not in self._deferred}
 
     def added_to(self, logs: Any) -> Any:
-        results = self._traced_results() if self._deferred else {}
+        if not self._deferred:
+            return dict(logs)
+        results = self._quick_results([]) if tf.executing_eagerly() else self._traced_results()
         return {**logs, **{name: results[name] for name in self._deferred}}
 
     @functools.cached_property
     def _traced_results(self) -> Any:
         return tf.function(self._metrics.result, autograph=False)  # As in Keras's step.
+
+    @functools.cached_property
+    def _quick_results(self) -> Any:
+        return quick_caller(self._traced_results.get_concrete_function())
 
     def _note_results(self, compute: Any) -> dict[str, Any]:
         first = len(_ops())
