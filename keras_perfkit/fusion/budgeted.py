@@ -34,6 +34,8 @@ _SHARE_FOR_THE_REFERENCE = 0.04
 # About the least that Keras spends round a step.
 _KERAS_CALL_SECONDS = 1e-3
 _CALLS_KEPT = 512
+# Compiling for a shape takes about as long as this many calls of Keras's function.
+_STEPS_THAT_REPAY_A_SHAPE = 128
 
 
 class BudgetedChooser(Chooser):
@@ -56,6 +58,7 @@ class BudgetedChooser(Chooser):
         self._paces: collections.deque[float] = collections.deque(maxlen=_CALLS_KEPT)
         self._race: Race | None = None
         self._is_racing, self._fetch_seconds = False, 0.0
+        self._runs_alone, self._steps_alone = False, 0
         self.routes = self._ranked(bool(target.model.jit_compile), isinstance(cursor, StackCursor))
 
     @property
@@ -75,6 +78,10 @@ class BudgetedChooser(Chooser):
 
     def next_turn(self, cursor: Cursor, limit: int) -> tuple[Route, int]:
         route, self._is_racing = self.leader, False
+        self._runs_alone = self._is_a_rare_shape(cursor)
+        if self._runs_alone:
+            self._steps_alone += 1
+            return self.prospects.single, 1
         # A loop of many steps fetches the others itself.
         self._fetch_seconds = cursor.fetch_seconds
         if self._race or (self._may_vary and not self.shapes_vary):
@@ -89,8 +96,10 @@ class BudgetedChooser(Chooser):
         return route, limit
 
     def record(self, route: Route, progress: Progress, seconds: float) -> None:
-        self._calls[route] += 1
         self._outlook.done += progress.steps
+        if self._runs_alone:
+            return
+        self._calls[route] += 1
         if self._calls[route] == 1:
             self.times.warm_up_seconds[route.description] = max(seconds, 1e-9)
         elif not (progress.was_compiled or progress.was_refused or self.is_deterministic):
@@ -116,6 +125,14 @@ class BudgetedChooser(Chooser):
         if step_seconds := self.step_seconds:
             self.times.set_pace(self.leader.description, step_seconds)
             remember(self._key, self.times)
+
+    def _is_a_rare_shape(self, cursor: Cursor) -> bool:
+        """As an epoch's last, short batch has, for which XLA would compile again."""
+        adds_xla = self.leader.uses_xla and not self.prospects.single.uses_xla
+        if not (adds_xla and isinstance(cursor, StackCursor) and cursor.count == 1):
+            return False
+        is_rare = max(self._outlook.likely_passes, self._steps_alone) < _STEPS_THAT_REPAY_A_SHAPE
+        return is_rare and shapes_of(cursor.batch()) != self._shapes
 
     def _ranked(self, is_compiled: bool, is_stacked: bool) -> list[Route]:
         prospects, steps = self.prospects, self._outlook.batches_left

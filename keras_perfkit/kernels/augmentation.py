@@ -15,7 +15,7 @@ from keras_perfkit.kernels import warps
 from keras_perfkit.kernels.kernel import Kernel, is_float32, multiple_from, padded_to
 
 # What each op saves on a pixel, and what compiling it costs.
-_FLIP, _WARP = (1e-8, 0.15), (1.2e-8, 0.5)
+_FLIP, _WARP = (1e-8, 0.15), (2.5e-8, 0.5)
 
 
 class ImageOps:

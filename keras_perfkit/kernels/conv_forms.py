@@ -1,5 +1,6 @@
 """The ways to compute a convolution or one of its two gradients, likeliest winner first."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_perfkit.kernels import patches
 from keras_perfkit.kernels.onednn_ops import on_onednn
+from keras_perfkit.kernels.patches import Patches
 from keras_perfkit.system import cpu
 from keras_perfkit.transforms.strided_pointwise import read_pixels, trips_onednn
 
@@ -19,8 +20,9 @@ Form = Callable[[Any, Any], Any]
 _FEW_CHANNELS, _MANY_CHANNELS = 2, 8
 # With fewer places than this for each weight of a filter's column, reordering the filter dominates.
 _PLACES_THAT_REPAY_ONEDNN = 0.25
-# With more of them, or other instructions than AVX2, the loop over patches must win a timing.
+# With more of them, or other instructions than AVX2, patches must win a timing first.
 _CORES_FOR_PATCHES = 4
+_CHANNELS_THAT_REPAY_A_PASS, _OUTPUTS_IN_THE_CACHE = 64, 2**20
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,12 @@ class Convolution:
         places = math.prod(self.outputs[:3])
         return places < _PLACES_THAT_REPAY_ONEDNN * math.prod(self.filter[:3])
 
+    @property
+    def trains_as_a_product(self) -> bool:
+        """oneDNN would reorder the filter in each step, but it adds a bias in the same pass."""
+        is_deep = self._is_pointwise and self.filter[2] >= _CHANNELS_THAT_REPAY_A_PASS
+        return is_deep and math.prod(self.outputs) <= _OUTPUTS_IN_THE_CACHE
+
     def forward_forms(self) -> dict[str, Form]:
         forms = self._kernels("Conv2D", lambda images, filter: [images, filter])
         if self._is_pointwise or self._is_small:
@@ -84,11 +92,14 @@ class Convolution:
         if trips_onednn(self.filter, self.strides):
             return {"product": self._filter_by_product}
         forms = self._kernels("Conv2DBackpropFilter", inputs)
-        if self._is_pointwise or self._is_small:
+        patches = Patches(self.images, self.filter, self.strides, self.outputs)
+        if self._is_pointwise:
             return {"product": self._filter_by_product} | forms
-        if self.may_loop and not self._is_thin and patches.suits_patches(self.filter, self.outputs):
-            looped = {"patches": self._filter_by_patches}
-            return looped | forms if _favours_patches() else forms | looped
+        if self._is_small:
+            return {"patches": patches.filter_gradient} | forms
+        if patches.are_quick and (patches.fit_at_once or self.may_loop) and not self._is_thin:
+            form = patches.filter_gradient if patches.fit_at_once else patches.filter_gradient_in_parts
+            return {"patches": form} | forms if _favours_patches() else forms | {"patches": form}
         is_centered = self.padding == "SAME" and self.filter[0] % 2 and self.filter[1] % 2
         return ({"swapped": self._swapped} if self._is_thin and is_centered else {}) | forms
 
@@ -119,25 +130,22 @@ class Convolution:
         sums = tf.add_n([taps[n, :, y : y + rows, x : x + columns] for n, (y, x) in places])
         return tf.transpose(tf.reshape(sums, [outputs, -1, rows, columns]), [1, 2, 3, 0])
 
+    def by_product(self, images: Any, filter: Any) -> Any:
+        pixels = tf.reshape(images, [-1, self.filter[2]])
+        outputs = tf.reshape(pixels @ tf.reshape(filter, self.filter[2:]), [-1, *self.outputs[1:]])
+        outputs.set_shape([images.shape[0], *self.outputs[1:]])
+        return outputs
+
     def _input_by_product(self, filter: Any, slopes: Any) -> Any:
         rows = tf.reshape(slopes, [-1, self.filter[3]])
         product = tf.matmul(rows, tf.reshape(filter, self.filter[2:]), transpose_b=True)
         return tf.reshape(product, [-1, *self.images[1:]])
 
     def _filter_by_product(self, images: Any, slopes: Any) -> Any:
-        if self.filter[:2] == (1, 1):
-            images = read_pixels(images, self.strides) if max(self.strides) > 1 else images
-        else:
-            sizes = [1, *self.filter[:2], 1]
-            images = tf.image.extract_patches(images, sizes, self.strides, [1] * 4, self.padding)
-        patches = tf.reshape(images, [-1, math.prod(self.filter[:3])])
-        product = tf.matmul(patches, tf.reshape(slopes, [-1, self.filter[3]]), transpose_a=True)
+        images = read_pixels(images, self.strides) if max(self.strides) > 1 else images
+        pixels = tf.reshape(images, [-1, self.filter[2]])
+        product = tf.matmul(pixels, tf.reshape(slopes, [-1, self.filter[3]]), transpose_a=True)
         return tf.reshape(product, self.filter)
-
-    def _filter_by_patches(self, images: Any, slopes: Any) -> Any:
-        images = tf.ensure_shape(images, [None, *self.images[1:]])
-        slopes = tf.ensure_shape(slopes, [None, *self.outputs[1:]])
-        return patches.filter_gradient(images, slopes, self.filter, self.strides)
 
     def _swapped(self, images: Any, slopes: Any) -> Any:
         """The gradient of the convolution from the slopes to the images, which has many outputs."""
@@ -147,6 +155,7 @@ class Convolution:
         return tf.transpose(tf.reverse(form(slopes, images), [0, 1]), [0, 1, 3, 2])
 
 
+@functools.cache
 def _favours_patches() -> bool:
     sets = cpu.instruction_sets()
     return "avx2" in sets and "avx512f" not in sets and cpu.usable_cores() <= _CORES_FOR_PATCHES

@@ -91,6 +91,8 @@ class ConvolutionKernel(Kernel):
     def _forward(self, input: Any, filter: Any, **options: Any) -> Any:
         filter = tf.convert_to_tensor(filter)
         conv = is_float32(input, filter) and self._convolution(input.shape, filter.shape, options)
+        if conv and conv.trains_as_a_product and gradient_order([filter]):
+            return conv.by_product(input, filter)
         if not conv or not (form := self._best(conv, "forward", conv.images, conv.filter)):
             return None
         if not may_write_gradient([input, filter]):
