@@ -27,7 +27,8 @@ class TableRows:
     @staticmethod
     def of(dataset: Any) -> "TableRows | None":
         last = (each for each in reversed(read_stages(dataset)) if _says_more(each))
-        return vars(next(last).dataset).get(_NOTE)
+        rows: TableRows | None = vars(next(last).dataset).get(_NOTE)
+        return rows
 
     def gather(self, numbers: Any) -> list[Any]:
         with tf.device("CPU:0"):

@@ -127,7 +127,9 @@ class LoopMaker:
             return self._stack_loop(step, "loop", front_goes_first=True)
         return self._stack_loop(step, "rest")
 
-    def _stack_loop(self, step: StepTracer, scope: XlaScope, front_goes_first: bool = False) -> Loop:
+    def _stack_loop(
+        self, step: StepTracer, scope: XlaScope, front_goes_first: bool = False
+    ) -> Loop:
         return StackLoop(step, scope, self._target.mode == "predict", front_goes_first)
 
     @functools.cached_property

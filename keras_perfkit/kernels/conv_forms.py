@@ -98,7 +98,9 @@ class Convolution:
         if self._is_small:
             return {"patches": patches.filter_gradient} | forms
         if patches.are_quick and (patches.fit_at_once or self.may_loop) and not self._is_thin:
-            form = patches.filter_gradient if patches.fit_at_once else patches.filter_gradient_in_parts
+            form = (
+                patches.filter_gradient if patches.fit_at_once else patches.filter_gradient_in_parts
+            )
             return {"patches": form} | forms if _favours_patches() else forms | {"patches": form}
         is_centered = self.padding == "SAME" and self.filter[0] % 2 and self.filter[1] % 2
         return ({"swapped": self._swapped} if self._is_thin and is_centered else {}) | forms

@@ -140,10 +140,16 @@ class ConvolutionKernel(Kernel):
         return gradient
 
     def _bias_gradient(self, out_backprop: Any, data_format: Any) -> Any:
-        """The kernel adds up rows, which is slow when each is one number."""
+        """The kernel adds up rows, which is slow when each is one number.
+
+        oneDNN would merge it into the filter's gradient, at several times the cost of the two.
+        """
         if not self._is_large(out_backprop) or _text(data_format) != "NHWC":
             return None
-        return tf.reduce_sum(out_backprop)[None] if out_backprop.shape[3] == 1 else None
+        if (channels := out_backprop.shape[3]) == 1:
+            return tf.reduce_sum(out_backprop)[None]
+        rows = tf.reshape(out_backprop, [-1, channels]) if onednn_is_on() else None
+        return None if rows is None else tf.raw_ops.BiasAddGrad(out_backprop=rows)
 
     def _is_large(self, images: Any) -> bool:
         if self.is_in_xla or not is_float32(images) or images.shape.rank != 4:

@@ -1,4 +1,4 @@
-"""A filter's gradient as matrix products of patches, which hold the pixels that one output reads."""
+"""A filter's gradient as matrix products of patches, each the pixels that one output reads."""
 
 import math
 from typing import Any

@@ -116,7 +116,7 @@ class Gru(Cell):
             by_candidate * recurrent * SLOPES[self.gate](reset),
         ]
         by_sums = (tf.concat([*by_gates, each], 1) for each in (by_candidate * reset, by_candidate))
-        return [by_output * keep], list(by_sums)
+        return [by_output * keep], _computed_once(*by_sums)
 
 
 def cell_like(cell: keras.Layer) -> Cell | None:

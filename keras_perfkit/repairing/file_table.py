@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_perfkit.data.passes import untuned
 from keras_perfkit.data.stages import Stage, describe_as, portable_stages
+from keras_perfkit.data.table_rows import TRANSPARENT
 from keras_perfkit.internals.tf_subgraphs import Subgraphs
 from keras_perfkit.repairing.file_stamps import Stamp, are_local, stamps_of
 from keras_perfkit.repairing.rebuilding import (
@@ -22,7 +23,7 @@ from keras_perfkit.repairing.rebuilding import (
     rebuilt,
     specs_of,
 )
-from keras_perfkit.repairing.tables import ORDERING, TRANSPARENT, gives_the_same_each_time
+from keras_perfkit.repairing.tables import ORDERING, gives_the_same_each_time
 from keras_perfkit.system.memory_budget import Holder, room_bytes
 
 # Those for which TensorFlow can reserve memory without writing to it.

@@ -12,7 +12,7 @@ from support import run_python
 import keras_perfkit as kp
 from keras_perfkit.internals.tf_kernels import onednn_is_built_in
 from keras_perfkit.internals.tf_runtime import onednn_is_on
-from keras_perfkit.kernels import fastest
+from keras_perfkit.kernels import conv_forms, fastest, patches
 from keras_perfkit.kernels.conv_forms import Convolution
 
 ID, SHAPE = "convolution_kernel", (7, 6, 8)
@@ -49,6 +49,60 @@ def test_each_form_equals_tensorflow_s_op(size, stride, padding, filters, rows):
     for results, reference in zip(run(), expected, strict=True):
         for each in results.values():
             np.testing.assert_allclose(each, reference, atol=2e-4)
+
+
+@given(
+    st.tuples(st.integers(1, 4), st.integers(1, 5)),
+    st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    PADDINGS,
+    st.integers(0, 5),
+    st.integers(1, 2000),
+)
+def test_patches_give_the_filter_s_gradient(size, strides, padding, rows, numbers_in_a_part):
+    shapes = (4, *SHAPE), (*size, SHAPE[2], 3), (1, *strides, 1)
+    conv = Convolution(*shapes, padding.upper(), adds_onednn=False)
+    images, slopes = normal(rows, *SHAPE), normal(rows, *conv.outputs[1:], seed=1)
+    expected = tf.raw_ops.Conv2DBackpropFilter(
+        input=images.astype("float64"),
+        filter_sizes=conv.filter,
+        out_backprop=slopes.astype("float64"),
+        strides=conv.strides,
+        padding=conv.padding,
+    )
+    of = patches.Patches(*shapes, conv.outputs)
+    specs = [tf.TensorSpec([None, *each.shape[1:]]) for each in (images, slopes)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(patches, "_NUMBERS_IN_A_PART", numbers_in_a_part)
+        for form in (of.filter_gradient, of.filter_gradient_in_parts):
+            actual = tf.function(form, specs, autograph=False)(images, slopes)
+            np.testing.assert_allclose(actual, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", [layers.Conv2D, layers.Conv2DTranspose])
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_deep_convolution_trains_on_patches(kind, in_parts, monkeypatch):
+    monkeypatch.setattr(conv_forms, "_favours_patches", lambda: True)
+    if in_parts:
+        monkeypatch.setattr(patches, "_NUMBERS_IN_A_PART", 50_000)
+        monkeypatch.setattr(patches, "_MOST_NUMBERS", 50_000)
+
+    def make():
+        # It tells the gradient its shape.
+        flat = layers.Reshape((81, 32))
+        return keras.Sequential([kind(32, 3, padding="same", activation="tanh"), flat])
+
+    ops = check(make, shape=(9, 9, 32)).ops
+    assert not [each for each in ops if each.endswith("Conv2DBackpropFilter")]
+    assert any(each.endswith("While") for each in ops) == in_parts
+    check(make, shape=(9, 9, 32), wrap=penalized)
+
+
+def test_a_deep_pointwise_convolution_trains_as_a_product():
+    def make():
+        return layers.Conv2D(5, 1, activation="tanh")
+
+    assert not [each for each in check(make, shape=(3, 2, 64)).ops if "Conv2D" in each]
+    check(make, shape=(3, 2, 64), wrap=penalized)
 
 
 @settings(max_examples=8)
@@ -112,6 +166,21 @@ def test_onednn_serves_single_ops_where_it_is_off_but_not_declined():
     ops = run_python(code, TF_ENABLE_ONEDNN_OPTS="0").split()
     names = ("Conv2D", "Conv2DBackpropFilter", "DepthwiseConv2dNative", "MaxPoolGrad")
     assert {f"_MklNative{name}" for name in names} <= set(ops)
+
+
+@pytest.mark.skipif(not onednn_is_built_in(), reason="needs oneDNN's kernels")
+def test_onednn_cannot_merge_a_bias_s_gradient_into_the_filter_s():
+    code = """
+        from kernels.test_convolution import *
+
+        ranks, own = set(), tf.raw_ops.BiasAddGrad
+        tf.raw_ops.BiasAddGrad = lambda **given: (
+            ranks.add(given["out_backprop"].shape.rank) or own(**given)
+        )
+        check(lambda: layers.Conv2D(6, 3, activation="relu"))
+        print(*ranks)
+    """
+    assert run_python(code, TF_ENABLE_ONEDNN_OPTS="1").split() == ["2"]
 
 
 @pytest.mark.parametrize("line", ["kp.accelerate()", "kp.configure(onednn=True)"])
