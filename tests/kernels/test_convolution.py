@@ -87,9 +87,9 @@ def test_a_deep_convolution_trains_on_patches(kind, in_parts, monkeypatch):
         monkeypatch.setattr(patches, "_MOST_NUMBERS", 50_000)
 
     def make():
-        # It tells the gradient its shape.
-        flat = layers.Reshape((81, 32))
-        return keras.Sequential([kind(32, 3, padding="same", activation="tanh"), flat])
+        # Without the second, a transposed one would not know the shape of its slopes.
+        parts = (each(32, 3, padding="same", activation="tanh") for each in (kind, layers.Conv2D))
+        return keras.Sequential(list(parts))
 
     ops = check(make, shape=(9, 9, 32)).ops
     assert not [each for each in ops if each.endswith("Conv2DBackpropFilter")]
