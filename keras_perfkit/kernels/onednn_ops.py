@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_perfkit.internals.tf_kernels import gradient_order, onednn_op, onednn_twin
+from keras_perfkit.internals.tf_kernels import gradient_order, onednn_op, onednn_twin, shape_from
 
 _DEFAULTS: dict[str, Any] = {
     "use_cudnn_on_gpu": True,
@@ -29,10 +29,14 @@ def on_onednn(op_type: str, inputs: list[Any], options: dict[str, Any]) -> Any:
         shape, inputs[place] = inputs[place].shape, tf.pad(inputs[place], padding)
         inputs[place].set_shape([None, *shape[1:]])
     if is_for_input:
-        inputs[0] = tf.maximum(inputs[0], 1)
+        sizes, inputs[0] = shape_from(inputs[0]), tf.maximum(inputs[0], 1)
     outputs = onednn_op(op_type, inputs, _DEFAULTS | options, gradient)[0]
     if is_for_filter:
         return outputs
+    if is_for_input and gradient_order([outputs]):
+        # A transposed convolution. Its gradient would lose their sizes, and so its faster forms.
+        outputs.set_shape([None, *sizes[1:]])
+        outputs = tf.reshape(outputs, tf.shape(outputs))
     # Unlike indexing, its gradient copies nothing when it takes all.
     kept = tf.slice(outputs, [0, 0, 0, 0], tf.where(has_rows, [-1] * 4, [0, -1, -1, -1]))
     kept.set_shape([None, *outputs.shape[1:]])
