@@ -52,7 +52,8 @@ class BudgetedChooser(Chooser):
         remembered = None if self.is_deterministic else recall(self._key, LoopTimes)
         self.times = remembered or LoopTimes()
         self._has_gpu = bool(visible_gpus())
-        self._may_time_keras = target.mode == "train" and target.may_use_original
+        self._trains = target.mode == "train"
+        self._may_time_keras = self._trains and target.may_use_original
         self._shapes, self._may_vary = shapes_of(batch), xla_fitness.shapes_may_vary(cursor.spec)
         self._calls: collections.Counter[Route] = collections.Counter()
         self._paces: collections.deque[float] = collections.deque(maxlen=_CALLS_KEPT)
@@ -144,7 +145,9 @@ class BudgetedChooser(Chooser):
             loops = loops if self._may_vary else [prospects.xla, *loops]
         elif not (prospects.why_not_xla or prospects.xla.description in self.times.failures):
             is_doubtful = self._may_vary or prospects.convolves or prospects.hides_its_ops()
-            has_a_slow_front = prospects.has_a_front and (prospects.augments or not is_stacked)
+            # Inference has too few ops after its lookups, to be sure of repaying the compiler.
+            is_quick = is_stacked and self._trains and not prospects.augments
+            has_a_slow_front = prospects.has_a_front and not is_quick
             is_doubtful = is_doubtful or has_a_slow_front or prospects.has_large_batches
             if steps >= BATCHES_THAT_REPAY_XLA and not is_doubtful:
                 loops.insert(0, prospects.xla)

@@ -67,8 +67,9 @@ def assert_as_keras(make_data, *callbacks, **options):
 def test_lookups_come_before_xla_s_loop(make_data, monkeypatch):
     calls = calls_of(monkeypatch)
     assert_as_keras(make_data)
-    assert {scope for scope, _ in calls} == {"loop"}
-    assert max(steps for _, steps in calls) > 30
+    # Validation is in a graph loop.
+    assert {scope for scope, _ in calls} == {"loop", None}
+    assert max(steps for scope, steps in calls if scope) > 30
 
 
 def test_calls_that_begin_inside_a_stack_get_their_own_rows(monkeypatch):
@@ -90,7 +91,7 @@ def test_a_front_that_mixes_rows_takes_each_batch_by_itself(monkeypatch):
 
     calls = calls_of(monkeypatch)
     assert_as_keras(lambda: rows().shuffle(100, seed=1).batch(8), words=words)
-    assert {scope for scope, _ in calls} == {"rest"}
+    assert {scope for scope, _ in calls} == {"rest", None}
 
 
 def test_long_texts_are_not_stacked(monkeypatch):
