@@ -81,6 +81,12 @@ class Forecast:
                 self.layers[layer] *= factor
                 self._scaled.add(layer.name)
 
+    def scale_all_ops(self, factor: float) -> None:
+        """By what a kernel or a compiler would leave of them, too."""
+        for name in _OPS:
+            self.seconds[name] *= factor
+        self.layers = {layer: factor * seconds for layer, seconds in self.layers.items()}
+
     def compile_ops(self, factor: float) -> None:
         """No gaps are left between them, and `factor` times their work. Kernels keep their gain."""
         trace, gaps = self.evidence.steady_trace, self.evidence.executor_ms

@@ -56,6 +56,7 @@ class Ledger:
             validation_ms=period["validation"] * ms_a_step,
             callbacks=tuple(sorted(hooks, key=lambda each: -each.ms_per_step)),
             cpu_share=min(period["cpu"] / period["wall"] / cpu.usable_cores(), 1.0),
+            system_share=min(period["system cpu"] / (period["cpu"] or 1), 1.0),
             loader_ms=1000 * period["loader"] / loaded if loaded else None,
             loader_cpu_ms=1000 * period["loader cpu"] / loaded if loaded else 0.0,
         )

@@ -1,5 +1,6 @@
 """Runs the clocks of a `fit`, or of a loop of them, in constant memory."""
 
+import os
 from collections import Counter
 from collections.abc import Callable
 from time import perf_counter, process_time
@@ -21,6 +22,7 @@ class _Call:
 
     def __init__(self, run: Run, called_at: float) -> None:
         self.run, self.called_at, self._cpu_before = run, called_at, process_time()
+        self._system_before = os.times().system
         self.hooks, self._loader = run.shared(HookTimer), run.shared(LoaderTimer)
         self.validation_loader: LoaderTimer | None = None
 
@@ -29,6 +31,7 @@ class _Call:
         return {
             "wall": perf_counter() - self.called_at,
             "cpu": process_time() - self._cpu_before,
+            "system cpu": os.times().system - self._system_before,
             "loader": loader.seconds,
             "loader cpu": loader.cpu_seconds,
             "loaded": loader.batches,

@@ -52,6 +52,7 @@ class SteadyTimes:
         validation_ms: In validation, without its callbacks.
         callbacks: In the callbacks' hooks, costliest first.
         cpu_share: The part of the usable cores that the process kept busy, from 0 to 1.
+        system_share: The part of that work which was the operating system's.
         loader_ms: In the code of a generator or a `PyDataset` without workers, on whichever thread.
         loader_cpu_ms: The part of that in which its thread ran, and did not wait.
     """
@@ -63,6 +64,7 @@ class SteadyTimes:
     validation_ms: float
     callbacks: tuple[CallbackCost, ...]
     cpu_share: float
+    system_share: float = 0.0
     loader_ms: float | None = None
     loader_cpu_ms: float = 0.0
 

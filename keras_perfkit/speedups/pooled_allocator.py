@@ -3,11 +3,21 @@
 import keras
 
 from keras_perfkit.engine.speedup import ProcessSetting
+from keras_perfkit.evidence.forecast import Forecast
+
+# The system's share of a process's work, where it only wakes threads.
+_USUAL_SYSTEM_SHARE = 0.05
 
 
 class PooledAllocator(ProcessSetting):
     summary = "Reuse the memory of large tensors on the CPU."
     argument = "pooled_allocator"
+
+    def estimate(self, forecast: Forecast) -> None:
+        """The system's further work is faulting pages in. oneDNN's own pool spares that too."""
+        setup, times = forecast.evidence.circumstances, forecast.evidence.times
+        if times and not (setup.has_gpu or setup.uses_onednn):
+            forecast.scale_all_ops(1 - max(times.system_share - _USUAL_SYSTEM_SHARE, 0))
 
     def settings_to_try(self, model: keras.Model) -> list[bool]:
         """`accelerate` sets it without a trial, so there is nothing to search for."""
