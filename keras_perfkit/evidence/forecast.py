@@ -40,7 +40,7 @@ class Forecast:
         hooks = evidence.times.callbacks if evidence.times else ()
         self._in_a_step = {*IN_A_STEP, *(f"{c.name}.{c.hook}" for c in hooks if c.is_in_a_step)}
         self._loaded_share = 1.0
-        self.loading = min(loaders.background_ms(evidence) * self.steps / 1000, self._stepping)
+        self.loading = min(loaders.background_ms(evidence) * self.steps / 1000, self.stepping)
         self._total_at_first = self.total
 
     @property
@@ -49,7 +49,7 @@ class Forecast:
         if self._layers_at_first:  # Validation runs the same layers.
             spared = 1 - sum(self.layers.values()) / self._layers_at_first
             others -= spared * self.seconds["validation ops"]
-        loaded, ready = max(self._stepping, self.loading), self._stepping - self.seconds["input"]
+        loaded, ready = max(self.stepping, self.loading), self.stepping - self.seconds["input"]
         return others + self._loaded_share * loaded + (1 - self._loaded_share) * ready
 
     @property
@@ -121,7 +121,7 @@ class Forecast:
         return sum(self.layers.values()) + sum(self.seconds[name] for name in _OPS)
 
     @property
-    def _stepping(self) -> float:
+    def stepping(self) -> float:
         return sum(self.layers.values()) + sum(self.seconds[name] for name in self._in_a_step)
 
     def _take_layers_out(self) -> dict[LayerCost, float]:

@@ -25,7 +25,11 @@ _TIMED_HOOKS = {
 
 
 class HookTimer(keras.callbacks.Callback):
-    """Keeps running totals. `seconds` has them by the callback's class and its hook."""
+    """Keeps running totals. `seconds` has them by the callback's class and its hook.
+
+    Attributes:
+        seconds_after_validation: From its last hook to the epoch's, when its iterator is freed.
+    """
 
     def __init__(self, run: Run) -> None:
         super().__init__()
@@ -33,7 +37,9 @@ class HookTimer(keras.callbacks.Callback):
         self.validation_seconds = 0.0
         self.validation_warm_up_seconds = 0.0
         self.validations = self.validation_batches = 0
-        self._validating_since = 0.0
+        self.seconds_after_validation = self._validating_since = 0.0
+        self._validated_at: float | None = None
+        self._observers = run.observers
         self._batches = 0
         self._is_warm = run.goes_on
         timed = (_Timed(callback, self.seconds) for callback in run.callbacks.callbacks)
@@ -57,6 +63,13 @@ class HookTimer(keras.callbacks.Callback):
         self.validation_seconds += self._time_outside_hooks() - self._validating_since
         self.validations += 1
         self.validation_batches += self._batches
+        self._validated_at = self._time_outside_hooks() - self._observers.seconds
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._validated_at is not None:
+            now = self._time_outside_hooks() - self._observers.seconds
+            self.seconds_after_validation += max(now - self._validated_at, 0)
+        self._validated_at = None
 
     def _time_outside_hooks(self) -> float:
         return perf_counter() - sum(self.seconds.values())

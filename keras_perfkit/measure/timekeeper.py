@@ -12,6 +12,7 @@ from keras_perfkit.measure.call_watch import inferences_so_far
 from keras_perfkit.measure.hook_timer import HookTimer
 from keras_perfkit.measure.ledger import Ledger, Totals
 from keras_perfkit.measure.loader_timer import LoaderTimer
+from keras_perfkit.messages.checks import runs_on_tensorflow
 from keras_perfkit.records.parts import LAST_HOOKS
 
 LAST_HOOKS_KEY = ("", LAST_HOOKS)
@@ -28,6 +29,7 @@ class _Call:
 
     def totals(self) -> Totals:
         hooks, loader, validation_loader = self.hooks, self._loader, self.validation_loader
+        freeing = hooks.seconds_after_validation if runs_on_tensorflow() else 0.0
         return {
             "wall": perf_counter() - self.called_at,
             "cpu": process_time() - self._cpu_before,
@@ -42,7 +44,7 @@ class _Call:
             "validation loader": validation_loader.seconds if validation_loader else 0,
             "validation loaded": validation_loader.batches if validation_loader else 0,
             "monitoring": self.run.observers.seconds,
-            "paused": self.run.seconds_paused,
+            "paused": self.run.seconds_paused + freeing,
             **hooks.seconds,
         }
 

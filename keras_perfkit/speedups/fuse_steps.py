@@ -10,6 +10,7 @@ from keras_perfkit.engine.plan import Plan
 from keras_perfkit.engine.session import Session
 from keras_perfkit.engine.speedup import Speedup
 from keras_perfkit.evidence.forecast import Forecast
+from keras_perfkit.fusion.budgeted import BATCHES_THAT_REPAY_XLA
 from keras_perfkit.fusion.fusing import Fusing, why_not_fusable
 from keras_perfkit.fusion.planned import PlannedPolicy
 from keras_perfkit.fusion.policy import Policy
@@ -25,8 +26,10 @@ _DIRECT_CALL, _FUSED_CALL = 0.6, 0.03
 # What XLA leaves of ops, and of those that are too brief to be mostly work. Dropout's masks must
 # stay Keras's, which undoes the second gain.
 _XLA_ON_OPS, _XLA_ON_BRIEF_OPS, _BRIEF_OP_MS = 0.8, 0.3, 0.005
-# Our loops take longer to make than Keras's function, and a small one about three times as long.
-_MAKING_A_LOOP, _SMALL_WARM_UP_SECONDS = 1.3, 0.7
+# A loop takes another warm-up, and XLA the lesser of some more and of some seconds.
+_XLA_WARM_UPS, _SECONDS_OF_XLA = 5, 1.2
+# The share of plain steps from which a trial of XLA is expected to pay for that.
+_XLA_SAVING = 0.2
 
 
 def fuse_steps(model: ModelT, steps: int = 64, *, jit_compile: JitChoice = "auto") -> ModelT:
@@ -105,8 +108,14 @@ class FuseSteps(Speedup):
         if not (times and evidence.steady_trace) or setup.draws_seeded_numbers:
             return
         warm_up = forecast.seconds["compiling"]
-        making = _MAKING_A_LOOP * warm_up + 2 * min(warm_up, _SMALL_WARM_UP_SECONDS)
-        forecast.seconds["compiling"] = making if evidence.counts.calls == 1 else warm_up
+        making = warm_up + min(_XLA_WARM_UPS * warm_up, _SECONDS_OF_XLA)
+        # As `accelerate` decides: a shorter run has its step called from Python.
+        repays = (
+            forecast.steps >= BATCHES_THAT_REPAY_XLA or _XLA_SAVING * forecast.stepping > making
+        )
+        makes_a_loop = setup.may_fuse and repays
+        if makes_a_loop and evidence.counts.calls == 1:
+            forecast.seconds["compiling"] += making
         # Callbacks that act on batches force some calls, and still do all of their work.
         calls_left = evidence.steps_per_call / min(evidence.steps_per_fused_call, self.default)
         for hook in times.callbacks:
@@ -114,7 +123,7 @@ class FuseSteps(Speedup):
                 forecast.scale(calls_left, f"{hook.name}.{hook.hook}")
         if setup.data_kind in ("arrays", "tf.data"):
             forecast.scale(0, PAUSE)
-        if not setup.may_fuse:
+        if not makes_a_loop:
             forecast.scale(_DIRECT_CALL, "dispatch", "validation calls")
             return
         forecast.scale(_FUSED_CALL + _DIRECT_CALL * calls_left, "dispatch", "validation calls")

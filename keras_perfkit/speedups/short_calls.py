@@ -21,6 +21,7 @@ from keras_perfkit.internals.keras_loops import (
 )
 from keras_perfkit.internals.keras_models import runs_under_a_strategy
 from keras_perfkit.messages.checks import runs_on_tensorflow
+from keras_perfkit.records.parts import FIRST_BATCH
 
 # Starting the thread on which Keras calls batch hooks takes longer than this many calls of them.
 _FEW_BATCHES = 4
@@ -33,7 +34,8 @@ class ShortCalls(Speedup):
 
     def estimate(self, forecast: Forecast) -> None:
         if forecast.evidence.circumstances.data_kind == "arrays":
-            forecast.scale(0.08, "starting calls", "between epochs", "validation starts")
+            starts = ("starting calls", "between epochs", FIRST_BATCH, "validation starts")
+            forecast.scale(0.06, *starts)
         forecast.scale(0.02, "predicting")
 
     def apply(self, session: Session, setting: bool) -> None:

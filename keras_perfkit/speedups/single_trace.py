@@ -3,6 +3,7 @@
 import keras
 
 from keras_perfkit.engine.speedup import TransformSpeedup
+from keras_perfkit.evidence.forecast import Forecast
 from keras_perfkit.internals.keras_models import runs_under_a_strategy
 from keras_perfkit.transforms.single_trace import SingleTrace
 
@@ -10,6 +11,9 @@ from keras_perfkit.transforms.single_trace import SingleTrace
 class TraceOnce(TransformSpeedup):
     summary = "Trace the training step once, and not twice."
     transform = SingleTrace
+
+    def estimate(self, forecast: Forecast) -> None:
+        forecast.scale(0.7, "compiling")
 
     def why_not(self, model: keras.Model) -> str | None:
         if runs_under_a_strategy(model):

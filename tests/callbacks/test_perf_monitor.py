@@ -3,6 +3,7 @@ import itertools
 import json
 import time
 from pathlib import Path
+from unittest import mock
 
 import keras
 import pytest
@@ -22,6 +23,7 @@ from support import (
 import keras_perfkit as kp
 from keras_perfkit.callbacks import PerfMonitor
 from keras_perfkit.data.passes import untuned
+from keras_perfkit.monitoring import watch
 
 
 def test_writes_a_report_and_prints_a_summary(tmp_path, capsys):
@@ -210,6 +212,31 @@ def test_a_pause_at_every_change_of_epochs_is_named(tmp_path):
     report = diagnosed(tmp_path, tiny_model(), slow_to_free(1.0), epochs=3)
     assert (report.verdict, "TensorFlow's pause" in report.reason) == ("epoch-start-bound", True)
     assert report.step.overhead_ms < 1000 / 20 / 2  # Half the pause's share of a step.
+
+
+def test_the_pause_after_each_validation_is_named_too(tmp_path):
+    options = {"epochs": 3, "validation_data": slow_to_free(1.0)}
+    report = diagnosed(tmp_path, tiny_model(), untuned(dataset()), **options)
+    between = {each.name: each.seconds for each in report.parts if each.kind == "between epochs"}
+    assert between["TensorFlow's pause"] > 2.5
+    assert between.get("", 0) < 1
+
+
+def test_work_in_the_operating_system_is_told_from_the_rest(tmp_path):
+    room = bytearray(64 * 2**20)
+
+    class Reading(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            with open("/dev/zero", "rb", buffering=0) as zeros:
+                for _ in range(8):
+                    zeros.readinto(room)
+
+    def system_share(*callbacks):
+        with mock.patch.object(watch, "diagnose", wraps=watch.diagnose) as diagnose:
+            fit(tiny_model(), dataset(), *callbacks, PerfMonitor(tmp_path), epochs=3)
+            return diagnose.call_args.args[0].times.system_share
+
+    assert system_share(Reading()) > 0.6 > system_share()
 
 
 def test_a_buffer_that_fills_in_each_epoch_is_named(tmp_path):

@@ -131,6 +131,26 @@ def test_a_hidden_loader_limits_faster_steps(loader_ms, step_ms):
     assert diagnose(found).headroom == pytest.approx(4 / step_ms)
 
 
+@pytest.mark.parametrize(
+    ("setup", "headroom"),
+    [({}, 11 / 6), ({"uses_onednn": True}, 1), ({"has_gpu": True}, 1)],
+)
+def test_a_pool_spares_the_system_s_share_of_the_ops(setup, headroom):
+    found = evidence(**{"uses_onednn": False, "on_offer": {"pooled_allocator"}, **setup})
+    found = changed(found, "times", system_share=0.55)
+    assert diagnose(found).headroom == pytest.approx(headroom)
+
+
+def test_only_a_run_that_repays_a_compiled_loop_is_promised_its_gain():
+    def seconds_after(steps_left):
+        found = with_part(evidence(compute=1, overhead=3, on_offer={"fuse_steps"}), "compiling", 2)
+        found = changed(found, "counts", steps_left=steps_left)
+        return (2 + 4 * found.growth) / diagnose(found).headroom
+
+    assert seconds_after(0) == pytest.approx(2 + 1 + 0.6 * 3)
+    assert seconds_after(99_000) < 2 + 100 * 1.2
+
+
 def test_callbacks_that_force_calls_lower_the_gain_of_fusing():
     def headroom(steps):
         return diagnose(evidence(compute=1, overhead=9, steps_between_callbacks=steps)).headroom
