@@ -110,10 +110,8 @@ class FuseSteps(Speedup):
         warm_up = forecast.seconds["compiling"]
         making = warm_up + min(_XLA_WARM_UPS * warm_up, _SECONDS_OF_XLA)
         # As `accelerate` decides: a shorter run has its step called from Python.
-        repays = (
-            forecast.steps >= BATCHES_THAT_REPAY_XLA or _XLA_SAVING * forecast.stepping > making
-        )
-        makes_a_loop = setup.may_fuse and repays
+        is_long = forecast.steps >= BATCHES_THAT_REPAY_XLA
+        makes_a_loop = setup.may_fuse and (is_long or _XLA_SAVING * forecast.stepping > making)
         if makes_a_loop and evidence.counts.calls == 1:
             forecast.seconds["compiling"] += making
         # Callbacks that act on batches force some calls, and still do all of their work.

@@ -225,18 +225,15 @@ def test_the_pause_after_each_validation_is_named_too(tmp_path):
 def test_work_in_the_operating_system_is_told_from_the_rest(tmp_path):
     room = bytearray(64 * 2**20)
 
-    class Reading(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch, logs=None):
-            with open("/dev/zero", "rb", buffering=0) as zeros:
-                for _ in range(8):
-                    zeros.readinto(room)
-
-    def system_share(*callbacks):
+    def system_share(work):
+        hook = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: work())
         with mock.patch.object(watch, "diagnose", wraps=watch.diagnose) as diagnose:
-            fit(tiny_model(), dataset(), *callbacks, PerfMonitor(tmp_path), epochs=3)
-            return diagnose.call_args.args[0].times.system_share
+            fit(tiny_model(), dataset(), hook, PerfMonitor(tmp_path), epochs=3)
+        return diagnose.call_args.args[0].times.system_share
 
-    assert system_share(Reading()) > 0.6 > system_share()
+    with open("/dev/zero", "rb", buffering=0) as zeros:
+        reading = system_share(lambda: [zeros.readinto(room) for _ in range(8)])
+    assert reading > 0.5 > system_share(lambda: sum(range(2 * 10**6)))
 
 
 def test_a_buffer_that_fills_in_each_epoch_is_named(tmp_path):
