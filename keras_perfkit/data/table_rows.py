@@ -11,7 +11,7 @@ from keras_perfkit.data.stages import read_stages
 
 TRANSPARENT = {"prefetch", "with_options"}
 _NOTE = "keras_perfkit_table_rows"
-_BYTES_OF_AN_EMPTY_STRING = 24
+BYTES_OF_AN_EMPTY_STRING = 24
 
 
 @dataclass
@@ -46,4 +46,4 @@ def _says_more(stage: Any) -> bool:
 def _most_bytes_of_one(column: Any) -> int:
     if column.dtype != tf.string:
         return int(column.dtype.size)
-    return _BYTES_OF_AN_EMPTY_STRING + int(tf.strings.length(column).numpy().max(initial=0))
+    return BYTES_OF_AN_EMPTY_STRING + int(tf.strings.length(column).numpy().max(initial=0))

@@ -148,8 +148,9 @@ class ConvolutionKernel(Kernel):
             return None
         if (channels := out_backprop.shape[3]) == 1:
             return tf.reduce_sum(out_backprop)[None]
-        rows = tf.reshape(out_backprop, [-1, channels]) if onednn_is_on() else None
-        return None if rows is None else tf.raw_ops.BiasAddGrad(out_backprop=rows)
+        if not onednn_is_on():
+            return None
+        return tf.raw_ops.BiasAddGrad(out_backprop=tf.reshape(out_backprop, [-1, channels]))
 
     def _is_large(self, images: Any) -> bool:
         if self.is_in_xla or not is_float32(images) or images.shape.rank != 4:

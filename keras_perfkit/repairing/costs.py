@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_perfkit.data.stages import Stage
+from keras_perfkit.data.table_rows import BYTES_OF_AN_EMPTY_STRING
 
 _COSTLY = re.compile(
     r"Decode(?!Raw)|Resize|CropAndResize|ScaleAndTranslate|ImageProjective|Parse(?!Tensor)|FFT|"
@@ -21,5 +22,7 @@ def is_costly(stage: Stage) -> bool:
 def bytes_of(tensor: Any) -> Any:
     """As a tensor, so that a graph can count too."""
     if tensor.dtype == tf.string:
-        return tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64) + 24)
+        return tf.reduce_sum(
+            tf.cast(tf.strings.length(tensor), tf.int64) + BYTES_OF_AN_EMPTY_STRING
+        )
     return tf.size(tensor, tf.int64) * tensor.dtype.size
