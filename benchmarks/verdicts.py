@@ -184,7 +184,7 @@ def programs(options) -> dict:
 def main(arguments=()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--programs", choices=("held_out", "tuning_a", "tuning_b"), default="held_out"
+        "--programs", choices=("held_out", "tuning_a", "tuning_b", "tuning_c"), default="held_out"
     )
     parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--data", type=Path, default=Path("build/yardstick"))
