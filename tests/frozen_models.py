@@ -8,6 +8,7 @@ from keras import layers, ops
 import keras_perfkit as kp
 from keras_perfkit.remembering import store
 from keras_perfkit.remembering.frozen_part import FrozenPart
+from keras_perfkit.remembering.mixing import CheckedFunction
 
 SAMPLES, WIDTH = 22, 6
 X = np.random.default_rng(0).normal(size=(SAMPLES, WIDTH)).astype("float32")
@@ -190,6 +191,23 @@ def test_validation_and_a_later_fit_are_remembered(lookups):
 
     assert_alike(run, MODELS["nested"][0])
     assert (lookups.computed(), lookups.computed("test")) == (SAMPLES, 7)
+
+
+def test_one_new_sample_is_never_computed_alone(lookups, monkeypatch):
+    """oneDNN is very slow on one image."""
+    sizes, own = [], CheckedFunction.__init__
+
+    def noting_sizes(checked, function, *others):
+        own(checked, lambda inputs: sizes.append(len(inputs[0])) or function(inputs), *others)
+
+    def run(model):
+        train(model, x=X[1:9], epochs=1)
+        return train(model, x=X[:8])
+
+    monkeypatch.setattr(CheckedFunction, "__init__", noting_sizes)
+    assert_alike(run, flat)
+    assert lookups.computed() == 9
+    assert min(sizes) > 1
 
 
 def test_only_the_new_samples_of_a_batch_are_computed(lookups):

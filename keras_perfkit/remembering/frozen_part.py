@@ -101,10 +101,12 @@ class FrozenPart:
             store.add(keys, computed)
             return computed
         if missing:
-            if self.probe.compiles_each_shape or not checked.suits(len(missing)):
+            # oneDNN can take a hundred times as long for one image as for two.
+            picked = missing * 2 if len(missing) == 1 else missing
+            if self.probe.compiles_each_shape or not checked.suits(len(picked)):
                 computed = [each[missing] for each in function(inputs)]
             else:
-                computed = function([each[missing] for each in inputs])
+                computed = [each[: len(missing)] for each in function([x[picked] for x in inputs])]
             store.add([keys[number] for number in missing], computed)
             for number, rows in zip(missing, zip(*computed, strict=True), strict=True):
                 found[number] = rows
