@@ -16,8 +16,8 @@ from keras_perfkit.monitoring.watch import Watch
 from keras_perfkit.profiling.taking.schedule import Schedule, check_num_steps
 from keras_perfkit.report.record import Report
 
-# Of the traced window. Two slow steps show as much as five, at less than half the cost.
-_MOST_STEPS, _ENOUGH_SECONDS = 5, 0.3
+# Of the traced window. One slow step shows as much as five, at a fifth of the cost.
+_MOST_STEPS, _ENOUGH_SECONDS = 5, 0.1
 
 
 class PerfMonitor(LoggingCallback):

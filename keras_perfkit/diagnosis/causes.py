@@ -42,6 +42,8 @@ def _cause_of(part: Part, evidence: Evidence) -> str | None:
     cause = _CAUSE_OF_KIND.get(part.kind)
     if part.name == WAITING:
         return "input-bound"
+    if cause == COLLECTIVES and evidence.circumstances.is_mirrored:
+        return "overhead-bound"  # There is no slower worker that they could be waiting for.
     if part.kind == "retracing" and not evidence.retracing.is_avoidable:
         cause = "startup-bound"
     if cause == "startup-bound" and evidence.counts.calls >= thresholds.CALLS_OF_A_LOOP:

@@ -10,7 +10,7 @@ from keras_perfkit.messages.tables import count_of, format_ms, format_seconds
 from keras_perfkit.records.findings import Finding
 from keras_perfkit.records.parts import FIRST_BATCH, LAST_HOOKS, PAUSE, WAITING, Part, seconds_in
 from keras_perfkit.records.timing import FEWEST_STEADY_STEPS
-from keras_perfkit.records.traces import LayerCost
+from keras_perfkit.records.traces import COLLECTIVES, LayerCost
 
 _SUBJECTS = {
     "input-bound": "Waiting for the training data takes",
@@ -43,7 +43,7 @@ _NO_GPU_EVENTS = (
 def of_verdict(evidence: Evidence, causes: dict[str, list[Part]]) -> str:
     (verdict, parts), *others = causes.items()
     sentences = [
-        f"{_SUBJECTS[verdict]} {_amount(evidence, parts, in_full=True)}.",
+        f"{_subject(verdict, parts)} {_amount(evidence, parts, in_full=True)}.",
         *_details(evidence, verdict, parts),
         *(each.message for each in slow_paths(evidence, verdict)[:1]),
         *_asides(evidence, verdict, dict(others)),
@@ -107,6 +107,12 @@ def slow_paths(evidence: Evidence, verdict: str) -> list[Finding]:
     ]
 
 
+def _subject(cause: str, parts: list[Part]) -> str:
+    if seconds_in(parts, COLLECTIVES):
+        return "Dispatching each step and the exchange between its replicas take"
+    return _SUBJECTS[cause]
+
+
 def _overlap(*paths: str) -> bool:
     """Whether they name one layer, or one is inside the other."""
     outer, inner = sorted((f"{each}/" for each in paths), key=len)
@@ -139,8 +145,9 @@ def _details(evidence: Evidence, verdict: str, parts: list[Part]) -> Iterator[st
     if verdict == "input-bound":
         yield from _of_input(evidence, largest)
     elif verdict == "overhead-bound" and split:
-        step = format_ms(split.training_ms)
-        yield f"That is {format_ms(split.overhead_ms)} of each {step} step."
+        exchange_ms = 1000 * seconds_in(evidence.parts, COLLECTIVES) / max(counts.steps, 1)
+        ms = split.overhead_ms + exchange_ms * evidence.circumstances.is_mirrored
+        yield f"That is {format_ms(ms)} of each {format_ms(split.training_ms)} step."
     elif verdict == "compute-bound":
         yield from _of_layers(evidence)
     elif verdict == "optimizer-bound":
@@ -221,7 +228,7 @@ def _asides(evidence: Evidence, verdict: str, others: dict[str, list[Part]]) -> 
         if verdict == "startup-bound":
             yield f"A longer run would be {cause}."
         elif sum(each.seconds for each in others[cause]) >= notable:
-            yield f"{_SUBJECTS[cause]} {_amount(evidence, others[cause])}."
+            yield f"{_subject(cause, others[cause])} {_amount(evidence, others[cause])}."
     if (seconds := seconds_in(parts, "between calls")) >= notable:
         yield f"The program's own code between the calls takes {format_seconds(seconds)}."
     if evidence.circumstances.validation and not evidence.counts.validations:

@@ -42,6 +42,7 @@ class Circumstances:
         has_a_preprocessor: The model is a KerasHub task, which adds that to the pipeline.
         has_a_costly_map: The pipeline has a pure stage that is worth remembering, and no cache.
         has_a_frozen_part: Frozen layers may be given the same samples in each epoch.
+        is_mirrored: A strategy of TensorFlow's has several replicas, all in this process.
         findings: The audit's.
         steering_callbacks: The names of those that may change what is learnt or kept.
         on_offer: The ids of the speed-ups that are not in use, nor ruled out by the model.
@@ -76,6 +77,7 @@ class Circumstances:
     uses_xla: bool = False
     runs_eagerly: bool = False
     has_gpu: bool = False
+    is_mirrored: bool = False
     cores: int = 2
     shapes_may_vary: bool = False
     epoch_steps: int | None = None

@@ -92,6 +92,7 @@ def _with_tensorflows(found: Circumstances, run: Run) -> Circumstances:
         found,
         is_fused=isinstance(runner, FusedRunner) and not runner.experience.why_only_keras,
         uses_onednn=onednn_is_on(),
+        is_mirrored=model.distribute_strategy.num_replicas_in_sync > 1 and run.worker is None,
         runs_eagerly=found.runs_eagerly or tf.config.functions_run_eagerly(),
         draws_seeded_numbers=is_seeded,
         may_repeat_steps="fuse_steps" in found.on_offer and not run.transforms,

@@ -283,7 +283,7 @@ def test_slow_steps_shorten_the_window_unless_its_length_is_given(tmp_path, num_
     steps = itertools.count()
 
     def wait(x):
-        time.sleep(0.31 * (next(steps) in range(10, 13)))
+        time.sleep(0.11 * (next(steps) in range(10, 13)))
         return x
 
     def slowly(x):
@@ -340,6 +340,19 @@ def test_the_monitor_keeps_no_iterator(tmp_path):
     assert closed
 
 
+def test_the_exchange_between_one_machine_s_replicas_is_overhead(tmp_path):
+    run_python(f"""
+        from support import *
+        with mirrored_on_two_cpus().scope():
+            model = tiny_model()
+        monitor = kp.callbacks.PerfMonitor({str(tmp_path)!r}, verbose=False)
+        fit(model, dataset().repeat(), monitor, epochs=2, steps_per_epoch=1500)
+        report = monitor.report
+        assert report.verdict == "overhead-bound", report.reason
+        assert any("one device" in each.title for each in report.advice)
+    """)
+
+
 def test_too_few_steps_are_inconclusive(tmp_path):
     report = diagnosed(tmp_path, tiny_model(), dataset(60))
     assert (report.verdict, report.headroom, report.advice) == ("inconclusive", None, ())
@@ -362,7 +375,7 @@ def test_killed_run_leaves_a_draft(tmp_path):
 @pytest.mark.parametrize(("fused", "first_traced"), [(False, 15), (True, 13)])
 def test_window_moves_past_warm_up(fused, first_traced, tmp_path):
     model = kp.fuse_steps(tiny_model()) if fused else tiny_model()
-    monitor = PerfMonitor(tmp_path)
+    monitor = PerfMonitor(tmp_path, num_steps=5)
     fit(model, dataset(50), monitor, epochs=2)  # Step 12, the short batch, compiles anew.
     (trace,) = monitor.report.traces
     assert (trace.steps[0], trace.holds_warm_up) == (first_traced, False)

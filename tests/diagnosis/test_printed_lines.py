@@ -61,6 +61,7 @@ def slow_copies(kind):
 def cases():
     overhead = {"compute": 1, "overhead": 9, "batch_size": 4}
     yield evidence(**overhead, data_kind="arrays", runs_eagerly=True, draws_seeded_numbers=True)
+    yield evidence(**overhead, is_mirrored=True)
     yield evidence(**overhead, unknown_callbacks=("Logger",))
     yield evidence(**overhead, backend="JAX", uses_xla=True, epoch_steps=4)
     yield evidence(**overhead, backend="JAX", runs_eagerly=True)

@@ -53,6 +53,7 @@ def seconds_by_kind(found):
         (evidence(phases={"optimizer": 0.7, "forward": 0.3}), "optimizer-bound"),
         (evidence(phases={"metrics": 0.7, "forward": 0.3}), "metrics-bound"),
         (evidence(phases={"collectives": 0.7, "forward": 0.3}), "inconclusive"),
+        (evidence(phases={"collectives": 0.7, "forward": 0.3}, is_mirrored=True), "overhead-bound"),
         (with_hook(evidence(wait=11), 22), "callback-bound"),
         (with_hook(evidence(compute=1, overhead=8), 5), "overhead-bound"),
         (with_hook(evidence(compute=1, overhead=8), 5, hook="on_batch_end"), "callback-bound"),

@@ -24,6 +24,13 @@ def for_overhead(evidence: Evidence) -> Iterator[Advice]:
     setup = evidence.circumstances
     if setup.runs_eagerly and setup.backend != "PyTorch":
         yield _as_a_graph(evidence)
+    if setup.is_mirrored:
+        yield Advice(
+            "Train on one device. Each replica has too little to do, to repay the exchange.",
+            "strategy = tf.distribute.get_strategy()  # in place of yours, before the model",
+            side_effect="Batch norm then sees whole batches, and each must fit on that device.",
+            changes_learning=True,
+        )
     if setup.draws_seeded_numbers:
         yield Advice(
             "Draw random numbers with `keras.random`. A seeded `tf.random` rules out fused steps.",
