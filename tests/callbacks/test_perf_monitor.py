@@ -413,7 +413,7 @@ def test_everything_works_under_mirrored_strategy(tmp_path):
 
         with mirrored_on_two_cpus().scope():
             model, plain = kp.fuse_steps(tiny_model(metrics=[UpdateCounter()])), tiny_model()
-        monitor = kp.callbacks.PerfMonitor(sys.argv[1])
+        monitor = kp.callbacks.PerfMonitor(sys.argv[1], num_steps=5)
         with our_warnings() as warned:
             history = fit(model, dataset(78), monitor, kp.callbacks.PeriodicMetrics(10), epochs=2)
         fit(plain, dataset(78), epochs=2)
