@@ -123,6 +123,8 @@ def read_stages(dataset: Any, *, sees_originals: bool = False) -> list[Stage]:
         sources, function = parts.inputs, parts.function
         if kind == "flat_map" and "GeneratorDataset" in ops and _starts_generator(sources[0]):
             kind, sources, function, ops = "from_generator", [], None, set()
+        if kind in ("unbatch", "rebatch"):
+            sources = [_before_tf_data_s_own_stages(sources[0])]
         inputs = list(map(read, sources))
         stage = stages[id(dataset)] = Stage(
             dataset=dataset,
@@ -176,6 +178,13 @@ def _kind_of(class_name: str) -> str:
     if _READER.match(name):
         return f"{name}Dataset"
     return _KIND_OF_CLASS.get(name) or re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
+
+
+def _before_tf_data_s_own_stages(dataset: Any) -> Any:
+    """To split a batch, it first adds a `map` to plain tensors, and a stage to name them."""
+    parts = dataset_parts(dataset)
+    is_its_own = parts.class_name == "RestructuredDataset"
+    return dataset_parts(parts.inputs[0]).inputs[0] if is_its_own else dataset
 
 
 def _starts_generator(dataset: Any) -> bool:

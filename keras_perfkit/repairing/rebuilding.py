@@ -30,6 +30,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
         a["batch_size"], a["padded_shapes"], a["padding_values"], a["drop_remainder"]
     ),
     "prefetch": lambda a, d: d.prefetch(int(a["buffer_size"])),
+    "rebatch": lambda a, d: d.rebatch(a["batch_sizes"], a["drop_remainder"]),
     "repeat": lambda a, d: d.repeat(a["count"]),
     "shard": lambda a, d: d.shard(a["num_shards"], a["index"]),
     "skip": lambda a, d: d.skip(a["count"]),

@@ -1,7 +1,9 @@
 """Decides, from a pipeline's end to its sources, which stages to make anew."""
 
+import functools
 import math
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,12 +31,15 @@ class Repaired:
     Attributes:
         numbers: Those of the rows that `dataset` takes from its only holder, a `FileTable`.
         when_full: A simpler twin, for a pass in which that holder has every row.
+        unmapped: What `dataset` gives to its last stage, a pure map that `map_again` makes.
     """
 
     dataset: Any
     holders: tuple[Any, ...] = ()
     numbers: Any = None
     when_full: "Repaired | None" = None
+    unmapped: Any = None
+    map_again: Callable[[Any], Any] | None = None
 
     def for_whole_passes(self) -> Any:
         if self.when_full is None:
@@ -143,16 +148,28 @@ class Repairs:
         if not memo and (all(each.is_parallel for each in maps) or not may_read_ahead):
             return None
         before = self._repair(source, need) or Repaired(source.dataset)
-        dataset = mapped(before.dataset, memo or function, last.dataset.element_spec, calls)
+        apply = functools.partial(
+            mapped,
+            function=memo or function,
+            output_spec=last.dataset.element_spec,
+            parallel_calls=calls,
+        )
+        dataset, holders = apply(before.dataset), (*before.holders, *filter(None, [memo]))
         # What a memo reads and writes does not show in the elements.
         describe_as(dataset, portable_stages(last.dataset))
-        return Repaired(dataset, (*before.holders, *filter(None, [memo])))
+        return Repaired(dataset, holders, unmapped=before.dataset, map_again=apply)
 
 
 def _after(stage: Stage, inputs: list[Repaired]) -> Repaired:
     first = inputs[0]
     if first.numbers is not None and stage.kind in {*ORDERING, "batch"}:
         return _from_rows(stage, first.holders[0], rebuilt(stage, [first.numbers]))
+    # tf.data maps the elements that it skips. With `ignore_errors`, their faults move the split.
+    ignores_errors = any(each.kind == "ignore_errors" for each in stage.downstream())
+    if first.map_again and stage.kind == "skip" and not ignores_errors:
+        dataset = first.map_again(rebuilt(stage, [first.unmapped]))
+        describe_as(dataset, portable_stages(stage.dataset))
+        return Repaired(dataset, first.holders)
     dataset = rebuilt(stage, [each.dataset for each in inputs])
     return Repaired(dataset, tuple(holder for each in inputs for holder in each.holders))
 
@@ -193,7 +210,9 @@ def _repays(recipe: Recipe, need: Need) -> bool:
 
 
 def is_worth_remembering(stage: Stage) -> bool:
-    return _is_pure_map(stage) and is_costly(stage) and not any(map(_draws, stage.upstream()))
+    """And within a twin's reach."""
+    is_one = _is_pure_map(stage) and is_costly(stage) and _may_have_a_memo(stage.function, stage)
+    return is_one and all(map(can_rebuild, stage.downstream()))
 
 
 def _is_pure_map(stage: Stage) -> bool:
@@ -214,13 +233,17 @@ def _joined(maps: list[Stage]) -> Any:
     return run.get_concrete_function(*specs_of(maps[0].function))
 
 
+def _may_have_a_memo(function: Any, source: Stage) -> bool:
+    tensors = (*specs_of(function), *function.outputs)
+    if any(each.dtype in (tf.variant, tf.resource) for each in tensors):
+        return False
+    return not (any(map(_draws, (source, *source.upstream()))) or _reads_files_unseen(function))
+
+
 def _memo_for(function: Any, source: Stage) -> Memo | None:
-    before = [source, *source.upstream()]
-    inputs = specs_of(function)
-    if any(each.dtype in (tf.variant, tf.resource) for each in (*inputs, *function.outputs)):
+    if not _may_have_a_memo(function, source):
         return None
-    if any(_draws(each) for each in before) or _reads_files_unseen(function):
-        return None
+    before, inputs = [source, *source.upstream()], specs_of(function)
     batchers = (each for each in before if each.kind in _BATCHING)
     if not any(s.kind == "shuffle" for batcher in batchers for s in batcher.upstream()):
         return ElementMemo(function)

@@ -39,24 +39,62 @@ STAGES = {
     "cheap map": lambda d: d.map(lambda x, y: (x, y + 1)),
     "costly map": lambda d: d.map(lambda x, y: (x, y + hashed(x))),
     "random map": lambda d: d.map(lambda x, y: (x, y + tf.random.uniform([], 0, 9, tf.int64))),
+    "joined and split": lambda d: d.batch(1).unbatch(),
     "filter": lambda d: d.filter(lambda x, y: tf.reduce_sum(y) % 5 > 0),
 }
 SOME = st.lists(st.sampled_from(list(STAGES)), max_size=4)
 
 
 @settings(max_examples=40)
-@given(before=SOME, after=SOME, drops=st.booleans())
-def test_any_pipeline_gives_the_same(before, after, drops):
+@given(before=SOME, after=SOME, drops=st.booleans(), sizes=st.sampled_from([0, 0, 3, [2, 5]]))
+def test_any_pipeline_gives_the_same(before, after, drops, sizes):
     def make():
         dataset = Dataset.from_tensor_slices((WORDS, np.arange(30)))
         for name in (*before, "batch", *after):
             dataset = dataset.batch(4, drops) if name == "batch" else STAGES[name](dataset)
-        return dataset
+        return dataset.rebatch(sizes, drops) if sizes else dataset
 
     # How far tf.data reads into the next turn of a repeat is a matter of timing even without us.
     names = [*before, *after]
     if "repeat" not in names or "take" not in names[names.index("repeat") :]:
         assert_same_passes(make, passes=2)
+
+
+def test_what_comes_before_a_rebatch_is_repaired():
+    def make():
+        return Dataset.from_tensor_slices(WORDS).map(hashed).shuffle(9).batch(4).rebatch(3)
+
+    assert kinds_of(assert_same_passes(make)) == ["Table"]
+
+
+@pytest.mark.parametrize("split", [lambda d: d.unbatch(), lambda d: d.rebatch([1, 3])])
+def test_ragged_batches_are_split_as_they_were(split, tmp_path):
+    (tmp_path / "lines").write_text("\n".join(WORDS))
+    batches = tf.data.TextLineDataset(tmp_path / "lines").batch(4).map(tf.strings.bytes_split)
+    assert assert_same_passes(lambda: split(batches.map(lambda x: (x, hashed(x))))) is not None
+
+
+def test_records_that_are_skipped_are_not_mapped(tmp_path):
+    (tmp_path / "lines").write_text("\n".join(WORDS))
+
+    def held_after_skipping(count):
+        lines = tf.data.TextLineDataset(tmp_path / "lines")
+        (memo,) = assert_same_passes(lambda: lines.map(hashed).skip(count).batch(4)).memos
+        memo.end_pass()
+        return memo.bytes_held
+
+    assert 0 < 10 * held_after_skipping(27) == held_after_skipping(0)
+
+
+def test_a_fault_that_is_ignored_after_a_skip_moves_it_as_in_tf_data(tmp_path):
+    (tmp_path / "lines").write_text("\n".join(["1", "x", *"2345678"]))
+
+    def make():
+        lines = tf.data.TextLineDataset(tmp_path / "lines")
+        numbers = lines.map(lambda x: hashed(x) + tf.strings.to_number(x, tf.int64))
+        return numbers.skip(3).ignore_errors()
+
+    assert assert_same_passes(make).memos
 
 
 def encoded(encode):
