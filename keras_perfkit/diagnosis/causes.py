@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from keras_perfkit.diagnosis import thresholds
+from keras_perfkit.evidence import loaders
 from keras_perfkit.evidence.evidence import Evidence
 from keras_perfkit.records.parts import AT_THE_START, PAUSE, WAITING, Part
 from keras_perfkit.records.timing import is_a_step_hook
@@ -22,6 +23,7 @@ _CAUSE_OF_KIND = {
     UNDIVIDED: UNDIVIDED,
     COLLECTIVES: COLLECTIVES,
 }
+_OF_A_STEP = ("compute-bound", "optimizer-bound", "metrics-bound", "overhead-bound")
 
 
 def causes_of(evidence: Evidence) -> dict[str, list[Part]]:
@@ -35,7 +37,18 @@ def causes_of(evidence: Evidence) -> dict[str, list[Part]]:
         weights = ((each.seconds, _weight_of(each)) for each in causes[cause])
         return thresholds.REMOVABLE.get(cause, 1.0) * sum(s * weight for s, weight in weights)
 
-    return {cause: causes[cause] for cause in sorted(causes, key=removable, reverse=True)}
+    order = sorted(causes, key=removable, reverse=True)
+    if order and order[0] in _OF_A_STEP and _waits_for_its_loader(evidence):
+        order.sort(key=lambda cause: cause != "input-bound")
+    return {cause: causes[cause] for cause in order}
+
+
+def _waits_for_its_loader(evidence: Evidence) -> bool:
+    """It works behind the steps and is the slower, so quicker steps would only wait longer."""
+    split = evidence.split
+    if not split or split.input_ms < thresholds.SHARE_OF_A_WAITING_STEP * split.training_ms:
+        return False
+    return loaders.background_ms(evidence) >= thresholds.SHARE_OF_A_BUSY_LOADER * split.training_ms
 
 
 def _cause_of(part: Part, evidence: Evidence) -> str | None:

@@ -23,6 +23,8 @@ REMOVABLE = {
 WEIGHT_OF_A_BATCH_HOOK = 1.5
 # TensorFlow's pause is a random part of the epoch before it, so it weighs less than any cause.
 WEIGHT_OF_A_PAUSE = 0.35
+# A step that waits for this share, on a loader that works for that share, can get no quicker.
+SHARE_OF_A_WAITING_STEP, SHARE_OF_A_BUSY_LOADER = 0.2, 0.9
 # With too few steps to divide them, a cause outside them must take this much of the run.
 SHARE_WITHOUT_STEADY_STEPS = 0.5
 # From this many calls on, a loop is taken to go on, so its start is no cause.

@@ -41,6 +41,9 @@ class Circumstances:
         may_keep_workers: An indexed `DataLoader` starts its workers anew in each epoch.
         has_a_preprocessor: The model is a KerasHub task, which adds that to the pipeline.
         has_a_costly_map: The pipeline has a pure stage that is worth remembering, and no cache.
+        lookups_in_a_step: Those that would take the place of that stage.
+        samples: Those of a pipeline whose epoch is not one pass over them, if that is known.
+        variables: The number of trainable ones.
         has_a_frozen_part: Frozen layers may be given the same samples in each epoch.
         is_mirrored: A strategy of TensorFlow's has several replicas, all in this process.
         findings: The audit's.
@@ -64,6 +67,9 @@ class Circumstances:
     pipeline_calls_python: bool = False
     has_a_preprocessor: bool = False
     has_a_costly_map: bool = False
+    lookups_in_a_step: int = 0
+    samples: int | None = None
+    variables: int = 0
     has_a_frozen_part: bool = False
     batch_size: int | None = None
     validation: Validation | None = None

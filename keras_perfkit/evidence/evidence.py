@@ -98,6 +98,17 @@ class Evidence:
         return max(self.counts.epochs, 1)
 
     @property
+    def passes_by_the_end(self) -> float:
+        """How often the run reads each sample that it reads at all."""
+        setup, epochs = self.circumstances, self.epochs_by_the_end
+        if not (setup.samples and setup.batch_size):
+            return epochs
+        passes = self.counts.steps * self.growth * setup.batch_size / setup.samples
+        if setup.has_steps_per_epoch or passes >= epochs:  # Each epoch reads on.
+            return max(passes, 1)
+        return float(passes / (1 - (1 - passes / epochs) ** epochs)) if passes else 1
+
+    @property
     def seconds_left(self) -> float | None:
         if not (self.counts.steps_left and self.times):
             return None

@@ -45,7 +45,7 @@ class Forecast:
         self._layers_at_first = sum(self.layers.values())
         hooks = evidence.times.callbacks if evidence.times else ()
         self._in_a_step = {*IN_A_STEP, *(f"{c.name}.{c.hook}" for c in hooks if c.is_in_a_step)}
-        self._loaded_share = 1.0
+        self._loaded_share, self._loading_later = 1.0, 0.0
         self.loading = min(loaders.background_ms(evidence) * self.steps / 1000, self.stepping)
         self._epochs_at_first = self._in_epochs
         self._total_at_first = self.total
@@ -63,7 +63,8 @@ class Forecast:
         if self._layers_at_first:  # Validation runs the same layers.
             spared = 1 - sum(self.layers.values()) / self._layers_at_first
             others -= spared * self.seconds["validation ops"]
-        loaded, ready = max(self.stepping, self.loading), self.stepping - self.seconds["input"]
+        loaded = max(self.stepping, self.loading)
+        ready = max(self.stepping - self.seconds["input"], self._loading_later)
         return others + self._loaded_share * loaded + (1 - self._loaded_share) * ready
 
     @property
@@ -122,9 +123,10 @@ class Forecast:
         self.scale(factor, "dispatch", *_OPS)
         self.scale_layers("", factor)
 
-    def load_once(self, passes: float) -> None:
-        """Only the first of these passes over the data waits for it."""
+    def load_once(self, passes: float, later_ms: float = 0.0) -> None:
+        """Only the first of these passes waits for the loader. Later batches take `later_ms`."""
         self._loaded_share = 1 / max(passes, 1)
+        self._loading_later = min(later_ms * self.steps / 1000, self.loading)
         self.scale(self._loaded_share, FIRST_BATCH)
         if not self.evidence.circumstances.has_gpu:
             self._warm_up((1 - self._loaded_share) * self.seconds["input"] / (self.stepping or 1))

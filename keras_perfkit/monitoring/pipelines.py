@@ -1,5 +1,6 @@
 """What advice must know of the data that a `fit` trains or validates on."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,17 +43,44 @@ def would_gain_from_a_cache(stages: list[Stage]) -> bool:
 
 
 def has_a_costly_map(stages: list[Stage]) -> bool:
-    """One that `accelerate` would remember."""
-    if not (stages and runs_on_tensorflow()):
-        return False
-    from keras_perfkit.repairing.repair import is_worth_remembering
+    return bool(_remembered_maps(stages))
 
-    uncached = (s for s in stages if not any(later.kind == "cache" for later in s.downstream()))
-    return any(map(is_worth_remembering, uncached))
+
+def lookups_in_a_step(stages: list[Stage]) -> int:
+    """Of the results that `accelerate` would remember. Samples in memory or files get a table."""
+    maps = _remembered_maps(stages)
+    if not (maps and any(each.reads_records for each in maps[-1].upstream())):
+        return 0
+    return math.prod(each.batch_sizes[0] for each in maps[-1].downstream() if each.kind == "batch")
+
+
+def samples_to_draw_from(stages: list[Stage]) -> int | None:
+    """If an epoch may read a part of them, and the next another part. None if not, or unknown."""
+    if any(each.kind == "filter" for each in stages):
+        return None
+    for stage in stages:
+        if stage.kind == "repeat" or (stage.kind == "take" and _is_shuffled_anew(stage)):
+            before = list(stage.upstream())
+            size = last_batch_size([each for each in stages if each in before]) or 1
+            count = int(stage.inputs[0].dataset.cardinality())
+            return count * size if count > 0 else None
+    return None
 
 
 def last_batch_size(stages: list[Stage]) -> int | None:
     return next((each.batch_sizes[0] for each in reversed(stages) if each.batch_sizes), None)
+
+
+def _remembered_maps(stages: list[Stage]) -> list[Stage]:
+    if not (stages and runs_on_tensorflow()):
+        return []
+    from keras_perfkit.repairing.repair import is_worth_remembering
+
+    return list(filter(is_worth_remembering, stages))
+
+
+def _is_shuffled_anew(stage: Stage) -> bool:
+    return any(each.attributes.get("reshuffle_each_iteration") for each in stage.upstream())
 
 
 def _defies_a_cache(stage: Stage) -> bool:

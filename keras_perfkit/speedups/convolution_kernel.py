@@ -16,5 +16,7 @@ class FastConvolutions(KernelSpeedup):
         if not setup.has_gpu:
             grouped = {each.where for each in setup.findings if each.rule == "grouped-convolution"}
             forecast.scale_layers("Conv", 0.04, grouped)
+            if grouped:  # Keras has XLA compile each of them.
+                forecast.scale(0.5, "compiling")
             if "single-image" in setup.rules_broken:
                 forecast.scale_layers("^Conv[12]D$", 0.02)

@@ -8,6 +8,8 @@ from keras_perfkit.kernels.speedup import KernelSpeedup
 
 # To compile the updates of tables, which only a run that repays it does.
 _SECONDS_OF_XLA = 0.8
+# One op for a variable is so much quicker to trace than Keras's, up to this share of a warm-up.
+_TRACING_SECONDS, _VARIABLES_THAT_BREAK_EVEN, _MOST_SPARED = 0.06, 15, 0.6
 
 
 class FusedUpdates(KernelSpeedup):
@@ -20,6 +22,9 @@ class FusedUpdates(KernelSpeedup):
         return bool(suitable_optimizers(model))
 
     def estimate(self, forecast: Forecast) -> None:
+        variables = forecast.evidence.circumstances.variables
+        spared = _TRACING_SECONDS * max(variables - _VARIABLES_THAT_BREAK_EVEN, 0)
+        forecast.seconds["compiling"] -= min(spared, _MOST_SPARED * forecast.seconds["compiling"])
         has_a_table = bool(forecast.count_layers("Embedding"))
         if has_a_table and forecast.seconds["optimizer"] > 3 * _SECONDS_OF_XLA:
             forecast.seconds["compiling"] += _SECONDS_OF_XLA

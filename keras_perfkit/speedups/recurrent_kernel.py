@@ -4,6 +4,9 @@ from keras_perfkit.evidence.forecast import Forecast
 from keras_perfkit.kernels.recurrent import RecurrentKernel
 from keras_perfkit.kernels.speedup import KernelSpeedup
 
+# To compile its loops, which only a run that repays it does.
+_SECONDS_OF_XLA = 1.0
+
 
 class FastRecurrence(KernelSpeedup):
     summary = "Run LSTM and GRU layers on a compiled loop."
@@ -13,4 +16,7 @@ class FastRecurrence(KernelSpeedup):
 
     def estimate(self, forecast: Forecast) -> None:
         if not forecast.evidence.circumstances.has_gpu:
+            before = forecast.stepping
             forecast.scale_layers("(?<!Conv)LSTM|GRU|Bidirectional", 0.5)
+            if before - forecast.stepping > _SECONDS_OF_XLA:
+                forecast.seconds["preparing"] += _SECONDS_OF_XLA

@@ -35,7 +35,7 @@ class RememberedFeatures(Speedup):
         evidence = forecast.evidence
         if evidence.circumstances.has_a_frozen_part:
             frozen = {each.name for each in forecast.layers if not each.backward_ms}
-            forecast.scale_layers("", 1 / evidence.epochs_by_the_end, frozen)
+            forecast.scale_layers("", 1 / evidence.passes_by_the_end, frozen)
             forecast.scale(0.75, "compiling")  # Validation shares the part's trace.
 
     def apply(self, session: Session, setting: bool) -> None:

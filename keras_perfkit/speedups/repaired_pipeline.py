@@ -20,6 +20,8 @@ from keras_perfkit.repairing.repair import Need, Repaired, Repairs
 # Reading and rebuilding a pipeline takes about as long as this many batches of a slow one.
 _FEWEST_BATCHES = 32
 _SECONDS_OF_A_REPAIR = 0.6
+# To read a record, hash it, and find its result.
+_LOOKUP_MS = 0.05
 
 
 class RepairedPipeline(Speedup):
@@ -27,13 +29,14 @@ class RepairedPipeline(Speedup):
     serves_inference = True
 
     def estimate(self, forecast: Forecast) -> None:
-        setup, passes = forecast.evidence.circumstances, forecast.evidence.epochs_by_the_end
+        evidence = forecast.evidence
+        setup = evidence.circumstances
         # A stage that calls Python is not remembered, and is likely to be the slow one.
         if setup.has_a_costly_map and not setup.pipeline_calls_python:
-            forecast.load_once(passes)
+            forecast.load_once(evidence.passes_by_the_end, _LOOKUP_MS * setup.lookups_in_a_step)
             forecast.seconds["preparing"] += _SECONDS_OF_A_REPAIR
         if setup.validation and setup.validation.has_a_costly_map:
-            forecast.scale(1 / passes, "validation input")
+            forecast.scale(1 / evidence.epochs_by_the_end, "validation input")
 
     def apply(self, session: Session, setting: bool) -> None:
         self.accelerate(session, None)

@@ -7,8 +7,8 @@ from keras_perfkit.evidence.forecast import Forecast
 from keras_perfkit.internals.keras_models import runs_under_a_strategy
 from keras_perfkit.transforms.single_trace import SingleTrace
 
-# What is left of a warm-up's first seconds, and of the others, which are mostly tracing.
-_FIRST_SECONDS, _LEFT_OF_THE_FIRST, _LEFT_OF_THE_OTHERS = 2.0, 0.75, 0.4
+# Of a warm-up, which also builds the variables and optimizes the graph.
+_LEFT = 0.75
 
 
 class TraceOnce(TransformSpeedup):
@@ -16,16 +16,14 @@ class TraceOnce(TransformSpeedup):
     transform = SingleTrace
 
     def estimate(self, forecast: Forecast) -> None:
-        """The kernels have fewer ops to trace, too. XLA still compiles for each shape."""
+        """XLA still compiles for each shape."""
         if forecast.evidence.circumstances.uses_xla:
             forecast.scale(0.95, "compiling")
             return
-        seconds, seen = forecast.seconds["compiling"], forecast.evidence.retracing
-        first = min(seconds, _FIRST_SECONDS)
-        left = _LEFT_OF_THE_FIRST * first + _LEFT_OF_THE_OTHERS * (seconds - first)
-        forecast.seconds["compiling"] = left
+        seen = forecast.evidence.retracing
+        forecast.scale(_LEFT, "compiling")
         is_made_anew = seen.is_avoidable and not seen.changing_shapes
-        forecast.scale(_LEFT_OF_THE_FIRST if is_made_anew else 0.15, "retracing")
+        forecast.scale(_LEFT if is_made_anew else 0.15, "retracing")
 
     def why_not(self, model: keras.Model) -> str | None:
         if runs_under_a_strategy(model):

@@ -235,6 +235,47 @@ def test_accelerate_is_not_promised_a_stage_that_calls_python(calls_python):
     assert ("accelerate" in remedies(found)) != calls_python
 
 
+@pytest.mark.parametrize(
+    ("setup", "passes"),
+    [
+        ({}, 10),
+        ({"samples": 200, "has_steps_per_epoch": True}, 20),
+        ({"samples": 2000, "has_steps_per_epoch": True}, 2),
+        ({"samples": 10**6, "has_steps_per_epoch": True}, 1),
+        ({"samples": 800}, 5 / (1 - 0.5**10)),  # Each epoch takes a random half.
+    ],
+)
+def test_only_what_is_read_again_is_promised_from_memory(setup, passes):
+    offer = {"on_offer": {"repaired_pipeline"}, "has_a_costly_map": True, "has_gpu": True}
+    found = evidence(wait=989, batch_size=4, **offer, **setup)
+    gains = [each.gain for each in diagnose(found).advice if "accelerate" in each.remedies]
+    assert gains == [pytest.approx(1000 / (11.75 + 989 / passes))] * (passes > 1)
+
+
+def test_remembered_records_still_cost_a_lookup_each():
+    def seconds_after(lookups):
+        setup = {"has_a_costly_map": True, "may_cache": False, "lookups_in_a_step": lookups}
+        found = evidence(wait=89, on_offer={"repaired_pipeline"}, has_gpu=True, **setup)
+        return 100 / diagnose(changed(found, "times", loader_ms=99.7)).headroom
+
+    assert seconds_after(1000) - seconds_after(0) == pytest.approx(0.9 * (50 - 11))
+
+
+def test_long_tracing_is_promised_less_unless_it_is_the_optimizer_s():
+    def headroom(*on_offer):
+        found = evidence(compute=0.01, overhead=0.01, on_offer=on_offer, variables=160)
+        return diagnose(with_part(found, "compiling", 20)).headroom
+
+    assert 1.2 < headroom("single_trace") < 1.4
+    assert headroom("single_trace", "optimizer_kernel") > 2
+
+
+@pytest.mark.parametrize(("loader_ms", "verdict"), [(100, "input-bound"), (30, "compute-bound")])
+def test_no_step_is_blamed_that_waits_for_a_loader_behind_it(loader_ms, verdict):
+    found = evidence(wait=25, compute=74, data_kind="PyDataset")
+    assert diagnose(changed(found, "times", loader_ms=loader_ms)).verdict == verdict
+
+
 @pytest.mark.parametrize(("compute", "cold_ms"), [(1, 1), (99, 3)])
 def test_steps_that_no_longer_wait_are_quicker_by_a_few_milliseconds_at_most(compute, cold_ms):
     busy = compute + 1

@@ -98,7 +98,7 @@ def _with_a_cache(evidence: Evidence) -> Iterator[Advice]:
     setup, forecast = evidence.circumstances, Forecast(evidence)
     if not setup.may_cache:
         return
-    forecast.load_once(evidence.epochs_by_the_end)
+    forecast.load_once(evidence.passes_by_the_end)
     if setup.cache_goes_before or setup.has_steps_per_epoch:
         place = setup.cache_goes_before or "anything that repeats"
         title = f"Load once: put `.cache()` after the loading, and before {place}."
