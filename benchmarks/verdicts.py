@@ -18,7 +18,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-GAIN_TOLERANCE, LOSS_TOLERANCE, SLOWED_BELOW = 0.25, 0.02, 0.9
+GAIN_TOLERANCE, LOSS_TOLERANCE = 0.25, 0.02
 # What is left after a large gain is a second or two, which one pause of the machine can double.
 FOLLOWED_RUNS = 3
 HEADER = ["program", "real cause", "verdict", "right", "fit", "predicted gain", "real gain", "note"]
@@ -105,7 +105,7 @@ def score(name, causes, options) -> dict:
         "real_gains": gains,
         "is_close": is_close(advice["gain"], real_gain),
         "is_close_to_the_first": is_close(advice["gain"], gains[0]),
-        "has_slowed": real_gain < SLOWED_BELOW,
+        "has_slowed": real_gain < 1,
         "has_changed": has_changed,
         "has_changed_unmarked": has_changed and not advice["is_marked"],
     }

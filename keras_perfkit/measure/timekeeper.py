@@ -3,10 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter, process_time
+from typing import Any
 
 from keras_perfkit.engine.observer import Execution, Observer
 from keras_perfkit.engine.run import Run
+from keras_perfkit.engine.session import set_for_good
 from keras_perfkit.internals.keras_loops import validation_iterator
 from keras_perfkit.measure.call_watch import inferences_so_far
 from keras_perfkit.measure.hook_timer import HookTimer
@@ -26,6 +29,14 @@ class _Call:
         self._system_before = os.times().system
         self.hooks, self._loader = run.shared(HookTimer), run.shared(LoaderTimer)
         self.validation_loader: LoaderTimer | None = None
+        self._seconds_resetting = 0.0
+
+    def reset_validation(self, data: Any, reset: Callable[[], None]) -> None:
+        """With `validation_steps`, the last validation's iterator lives until the next begins."""
+        started_at = perf_counter()
+        set_for_good(data, _current_iterator=None, _epoch_iterator=None)
+        self._seconds_resetting += perf_counter() - started_at
+        reset()
 
     def totals(self) -> Totals:
         hooks, loader, validation_loader = self.hooks, self._loader, self.validation_loader
@@ -44,7 +55,7 @@ class _Call:
             "validation loader": validation_loader.seconds if validation_loader else 0,
             "validation loaded": validation_loader.batches if validation_loader else 0,
             "monitoring": self.run.observers.seconds,
-            "paused": self.run.seconds_paused + freeing,
+            "paused": self.run.seconds_paused + freeing + self._seconds_resetting,
             "last pause": self.run.last_pause,
             **hooks.seconds,
         }
@@ -110,6 +121,8 @@ class Timekeeper(Observer):
         call = self._call
         if call and not call.validation_loader and (data := validation_iterator(call.run.model)):
             call.validation_loader = LoaderTimer(call.run, data)
+            if runs_on_tensorflow():
+                call.run.session.wrap(data, "reset", partial(call.reset_validation, data))
 
     def execution_ended(self, execution: Execution) -> None:
         assert self._call
