@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-from support import assert_same_weights, dataset, fit, our_warnings
+from support import arrays, assert_same_weights, fit, our_warnings
 
 import keras_perfkit as kp
 
@@ -65,6 +65,7 @@ class AnchoredAtTheStart(Anchored):
 def extra_traces(make, optimizer=keras.optimizers.SGD, apply=kp.speedups.apply, warns=False):
     """Those after the first, without and with the speed-up."""
     traces, models = [], []
+    batches = tf.data.Dataset.from_tensor_slices(arrays()).batch(4, drop_remainder=True)
 
     def loss(labels, outputs):
         traces[-1] += tf.inside_function() and not in_symbolic_scope()
@@ -76,7 +77,7 @@ def extra_traces(make, optimizer=keras.optimizers.SGD, apply=kp.speedups.apply, 
         models.append(model := make())
         model.compile(optimizer(0.01), loss)
         with our_warnings() as warnings:
-            fit(change(model, "single_trace"), dataset().rebatch(4, drop_remainder=True), epochs=2)
+            fit(change(model, "single_trace"), batches, epochs=2)
     assert bool(warnings) == warns
     assert_same_weights(*models)
     return traces
