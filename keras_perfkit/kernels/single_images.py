@@ -43,7 +43,7 @@ def _with_a_depth(signature: inspect.Signature, own: Any, /, *args: Any, **kwarg
     bound.apply_defaults()
     given = bound.arguments
     images = given["input"]
-    if not (is_float32(images) and images.shape.rank == 4 and _may_be_single(images.shape[0])):
+    if not (is_float32(images) and images.shape.rank == 4 and may_be_single(images.shape[0])):
         return own(*args, **kwargs)
     filter = given["filter"] = tf.convert_to_tensor(given["filter"], dtype_hint=tf.float32)
     if not (_fit_together(images, filter, given) and has_plain_options(given)):
@@ -66,7 +66,7 @@ def _sizes(tensor: Any, *axes: int) -> list[Any]:
     return [tensor.shape[axis] or tf.shape(tensor)[axis] for axis in axes]
 
 
-def _may_be_single(rows: int | None) -> bool:
+def may_be_single(rows: int | None) -> bool:
     """An epoch's last batch may be so too, but then costs only as much as a few steps."""
     run = innermost_run()
     if rows is None and run and run.mode != "predict":

@@ -1,5 +1,6 @@
 """Gives the features of a batch: those that are remembered, and the others computed."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from keras_perfkit.remembering.dataflow import Part
 from keras_perfkit.remembering.mixing import CheckedFunction, Witness
-from keras_perfkit.remembering.probe import Probe, Unremembered
+from keras_perfkit.remembering.probe import Function, Probe, Unremembered
 from keras_perfkit.remembering.store import FeatureStore, digest_of
 
 NO_PART = "no frozen layer with a kernel comes before all that trains or draws random numbers"
@@ -84,8 +85,10 @@ class FrozenPart:
                 self._shrink(leaves)
                 return self.features(leaves)
         store, checked = self.store, self._memory.checked_functions[self._identity]
-        function = checked.function
-        if not checked.suits(len(inputs[0])):
+        function, size = checked.function, len(inputs[0])
+        if size == 1 and self.probe.is_slow_on_one_sample and checked.has_met_company:
+            function, size = functools.partial(_as_a_pair, function), 2
+        if not checked.suits(size):
             raise Unremembered(_MIXES)
         if (keys := store.keys_for(inputs)) is None:
             self.rows_computed += len(inputs[0])
@@ -139,3 +142,7 @@ class FrozenPart:
         mixing = (key for (key, _), is_fine in zip(slots, verdicts, strict=True) if not is_fine)
         first = next(mixing, None)
         self._use(flow.part(flow.calls[first].start) if first else None, _MIXES)
+
+
+def _as_a_pair(function: Function, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    return [each[:1] for each in function([each[[0, 0]] for each in inputs])]

@@ -82,6 +82,11 @@ class CheckedFunction:
         self.function, self._unchecked, self._is_coarse = function, unchecked, is_coarse
         self._witness: Witness | None = witness
 
+    @property
+    def has_met_company(self) -> bool:
+        """A first batch of one sample shows nothing of mixing."""
+        return self._witness is None or self._witness.rows > 1
+
     def suits(self, size: int, is_first: bool = False) -> bool:
         witness = self._witness
         if witness is None or (size == witness.rows and not is_first):

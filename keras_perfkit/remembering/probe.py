@@ -27,11 +27,12 @@ class Probe:
         settings: Of the model, as it was recorded.
         compiles_each_shape: Whether its functions do, so that they are best given whole batches.
         is_on_an_accelerator: Whether features must be copied between the step and the host.
+        is_slow_on_one_sample: Whether oneDNN takes far longer for that than for two.
     """
 
     flow: Dataflow
     settings: list[Any]
-    compiles_each_shape = is_on_an_accelerator = False
+    compiles_each_shape = is_on_an_accelerator = is_slow_on_one_sample = False
     _model: keras.Model
 
     @property

@@ -16,8 +16,9 @@ from keras_perfkit.engine.session import Session
 from keras_perfkit.internals.keras_models import latest_compile
 from keras_perfkit.internals.tf_functions import quick_caller
 from keras_perfkit.internals.tf_graphs import is_stateful_op, variables_reader, written_resources
+from keras_perfkit.internals.tf_runtime import onednn_is_on, onednn_is_slow_on_one_image
 from keras_perfkit.internals.tf_subgraphs import Subgraphs, resource_kind
-from keras_perfkit.internals.traced_functions import draws_from_a_seeded_stream
+from keras_perfkit.internals.traced_functions import draws_from_a_seeded_stream, op_types
 from keras_perfkit.remembering.dataflow import Dataflow, Op, Part
 from keras_perfkit.remembering.layer_calls import Backend, Recorder, Slot, handling_calls
 from keras_perfkit.remembering.no_learning import NoLearning
@@ -60,6 +61,9 @@ class TensorFlowProbe(Probe):
         self.settings = settings_of(model)
         self._graph, self._subgraphs = trace.graph, Subgraphs(trace.graph)
         self._ops = trace.graph.get_operations()
+        has_the_fault = onednn_is_on() and onednn_is_slow_on_one_image()
+        has_the_fault &= not (self.is_on_an_accelerator or self.compiles_each_shape)
+        self.is_slow_on_one_sample = has_the_fault and "Conv2D" in op_types(trace)
         results = {each.name for each in trace.graph.outputs}
         self.flow = Dataflow(
             list(map(self._describe, self._ops)),

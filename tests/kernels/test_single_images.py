@@ -51,6 +51,53 @@ def test_one_image_gets_a_fast_kernel_and_keras_s_results():
     assert results == pytest.approx(expected, abs=1e-5)
 
 
+def test_one_image_gets_a_fast_kernel_in_a_saved_module_too(tmp_path):
+    program = """
+        import keras_perfkit as kp
+        {first_line}
+        import keras, numpy as np, tensorflow as tf
+        from keras import layers
+
+        keras.utils.set_random_seed(0)
+        x, y = np.random.rand(8, 32, 32, 16).astype("float32"), np.ones((8, 1), "float32")
+        parts = layers.Conv2D(32, 3), layers.GlobalAveragePooling2D()
+        path, outputs = "{folder}", []
+        keras.Sequential([keras.Input(x.shape[1:]), *parts]).export(path, verbose=False)
+        hubs = kp.hub.KerasLayer(path, signature="serve", output_key="output_0")
+        for layer in (layers.TFSMLayer(path, trainable=False), hubs):
+            for rows in (4, 1):
+                model = keras.Sequential([keras.Input(x.shape[1:]), layer, layers.Dense(1)])
+                model.compile("sgd", "mse")
+                {line}
+                options = dict(validation_data=(-x[:3], y[:3]), validation_batch_size=1, verbose=0)
+                outputs += model.fit(x, y, rows, 2, shuffle=False, **options).history["val_loss"]
+            outputs += [model.predict(x[:1], verbose=0).sum(), np.sum(model(x[:1]))]
+        print("\\nresults", *outputs)
+    """
+
+    def run_with(first_line="", line=""):
+        return run(program.format(first_line=first_line, line=line, folder=tmp_path))
+
+    remembering = 'kp.speedups.apply(model, "remembered_features")'
+    kernels, results = run_with("kp.configure(onednn=True)", remembering)
+    plain_kernels, expected = run_with()
+    assert "ref:any" in plain_kernels - kernels
+    assert results == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+def test_a_module_that_mixes_images_is_given_only_the_user_s(tmp_path):
+    code = f"""
+        import keras_perfkit as kp
+        kp.configure(onednn=True)
+        import keras, tensorflow as tf
+
+        mixing = keras.layers.Lambda(lambda x: x + tf.reduce_sum(x))
+        keras.Sequential([keras.Input((2, 2, 1)), mixing]).export({str(tmp_path)!r}, verbose=False)
+        print(keras.layers.TFSMLayer({str(tmp_path)!r})(tf.ones([1, 2, 2, 1])).numpy().max())
+    """
+    assert run_python(code).split() == ["5.0"]
+
+
 def test_the_monitor_names_the_fault_and_its_line_removes_it(tmp_path):
     program = """
         import keras_perfkit as kp
