@@ -29,13 +29,12 @@ class _Call:
         self._system_before = os.times().system
         self.hooks, self._loader = run.shared(HookTimer), run.shared(LoaderTimer)
         self.validation_loader: LoaderTimer | None = None
-        self._seconds_resetting = 0.0
 
     def reset_validation(self, data: Any, reset: Callable[[], None]) -> None:
         """With `validation_steps`, the last validation's iterator lives until the next begins."""
         started_at = perf_counter()
         set_for_good(data, _current_iterator=None, _epoch_iterator=None)
-        self._seconds_resetting += perf_counter() - started_at
+        self.run.seconds_paused += perf_counter() - started_at
         reset()
 
     def totals(self) -> Totals:
@@ -55,7 +54,7 @@ class _Call:
             "validation loader": validation_loader.seconds if validation_loader else 0,
             "validation loaded": validation_loader.batches if validation_loader else 0,
             "monitoring": self.run.observers.seconds,
-            "paused": self.run.seconds_paused + freeing + self._seconds_resetting,
+            "paused": self.run.seconds_paused + freeing,
             "last pause": self.run.last_pause,
             **hooks.seconds,
         }

@@ -104,12 +104,11 @@ class FrozenPart:
             store.add(keys, computed)
             return computed
         if missing:
-            # oneDNN can take a hundred times as long for one image as for two.
-            picked = missing * 2 if len(missing) == 1 else missing
-            if self.probe.compiles_each_shape or not checked.suits(len(picked)):
+            if self.probe.compiles_each_shape or not checked.suits(max(len(missing), 2)):
                 computed = [each[missing] for each in function(inputs)]
             else:
-                computed = [each[: len(missing)] for each in function([x[picked] for x in inputs])]
+                new = [each[missing] for each in inputs]
+                computed = _as_a_pair(function, new) if len(missing) == 1 else function(new)
             store.add([keys[number] for number in missing], computed)
             for number, rows in zip(missing, zip(*computed, strict=True), strict=True):
                 found[number] = rows
@@ -145,4 +144,5 @@ class FrozenPart:
 
 
 def _as_a_pair(function: Function, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    """oneDNN can take a hundred times as long for one image as for two."""
     return [each[:1] for each in function([each[[0, 0]] for each in inputs])]

@@ -165,8 +165,8 @@ def _after(stage: Stage, inputs: list[Repaired]) -> Repaired:
     if first.numbers is not None and stage.kind in {*ORDERING, "batch"}:
         return _from_rows(stage, first.holders[0], rebuilt(stage, [first.numbers]))
     # tf.data maps the elements that it skips. With `ignore_errors`, their faults move the split.
-    ignores_errors = any(each.kind == "ignore_errors" for each in stage.downstream())
-    if first.map_again and stage.kind == "skip" and not ignores_errors:
+    later = (each.kind for each in stage.downstream())
+    if first.map_again and stage.kind == "skip" and "ignore_errors" not in later:
         dataset = first.map_again(rebuilt(stage, [first.unmapped]))
         describe_as(dataset, portable_stages(stage.dataset))
         return Repaired(dataset, first.holders)
