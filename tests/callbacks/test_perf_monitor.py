@@ -297,9 +297,9 @@ def test_slow_steps_shorten_the_window_unless_its_length_is_given(tmp_path, num_
     assert monitor.report.traces[0].steps == traced
 
 
-@pytest.mark.parametrize("steps", [None, 3])
-def test_the_pause_after_each_validation_is_named_too(tmp_path, steps):
-    options = {"epochs": 4, "validation_data": slow_to_free(1.0), "validation_steps": steps}
+@pytest.mark.parametrize(("steps", "epochs"), [(None, 3), (3, 4)])
+def test_the_pause_after_each_validation_is_named_too(tmp_path, steps, epochs):
+    options = {"epochs": epochs, "validation_data": slow_to_free(1.0), "validation_steps": steps}
     report = diagnosed(tmp_path, tiny_model(), untuned(dataset()), **options)
     between = {each.name: each.seconds for each in report.parts if each.kind == "between epochs"}
     assert between["TensorFlow's pause"] > 2.5
