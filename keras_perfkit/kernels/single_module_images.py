@@ -1,66 +1,100 @@
-"""Keeps one image from oneDNN's reference code inside a SavedModel, whose ops cannot be replaced.
+"""Keeps one image from oneDNN's reference code inside a SavedModel, whose ops are not traced.
 
-The image goes in twice, if an experiment shows that no sample's outputs depend on the others.
+A call that may be of one image goes to a copy of the function, whose convolutions are 3D ones or
+matrix products.
 """
 
+import functools
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
-import keras
-import numpy as np
 import tensorflow as tf
 
-from keras_perfkit.engine.following import innermost_run
 from keras_perfkit.engine.session import Session
-from keras_perfkit.hub.keras_layer import KerasLayer
-from keras_perfkit.kernels.kernel import is_float32
-from keras_perfkit.kernels.single_images import may_be_single
+from keras_perfkit.internals import tf_loaded_functions as loaded
+from keras_perfkit.kernels.single_images import has_plain_options, may_be_single
+from keras_perfkit.messages.notices import describe, warn
 
-_GUESSED_SIDE, _TOLERANCE = 96, 1e-4
-_treats_images_alone = weakref.WeakKeyDictionary[keras.Layer, bool]()
+_OPTIONS = ("data_format", "dilations", "strides", "padding")
+
+
+@dataclass
+class _Function:
+    """`rows` are those of its convolutions, with None for any that follow from its arguments."""
+
+    rows: set[int | None]
+    call_the_copy: Any = None
+
+
+_functions = weakref.WeakKeyDictionary[Any, _Function]()
 
 
 def guard_modules(session: Session) -> None:
-    for kind in (keras.layers.TFSMLayer, KerasLayer):
-        session.wrap(kind, "call", _call)
+    call = functools.partial(_call, loaded.loaded_classes())
+    session.wrap(loaded.concrete_function_class(), loaded.FLAT_CALL, call)
 
 
-def _call(own: Any, layer: Any, /, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    # In training a module may draw numbers or update statistics, which a second image would change.
-    trains = any(args) or kwargs.get("training")
-    trains = trains and getattr(layer, "call_training_endpoint", layer.trainable)
-    if trains or not _may_be_one_image(inputs) or kwargs.keys() - {"training"}:
-        return own(layer, inputs, *args, **kwargs)
-    if layer not in _treats_images_alone:
-        _treats_images_alone[layer] = _experiment(lambda images: own(layer, images), inputs.shape)
-    if not _treats_images_alone[layer]:
-        return own(layer, inputs, *args, **kwargs)
-    rows = tf.shape(inputs)[0]
-    places = tf.minimum(tf.range(tf.where(rows == 1, 2, rows)), rows - 1)
-    outputs = own(layer, tf.gather(inputs, places), *args, **kwargs)
-    return tf.nest.map_structure(lambda each: each[: inputs.shape[0] or rows], outputs)
+def _call(classes: Any, own: Any, function: Any, /, inputs: Any, captured_inputs: Any) -> Any:
+    call = None
+    if isinstance(function, classes) or loaded.picks_a_saved_trace(function.graph):
+        try:
+            call = _call_for_one_image(function, inputs)
+        except Exception as error:
+            _functions[function] = _Function(set())
+            warn(
+                "A SavedModel could not be kept from oneDNN's slow code for one image "
+                f'({describe(error)}). If it stalls, pass `skip="onednn"`.'
+            )
+    return call(inputs, captured_inputs) if call else own(function, inputs, captured_inputs)
 
 
-def _may_be_one_image(inputs: Any) -> bool:
-    if not (is_float32(inputs) and inputs.shape.rank == 4):
-        return False
-    # Outside a run, an open size is mostly that of a model being built, and not worth a trial.
-    return bool(inputs.shape[0] or innermost_run()) and may_be_single(inputs.shape[0])
-
-
-def _experiment(call: Any, shape: Any) -> bool:
-    """Whether an image gets the same beside itself as in a larger batch of others."""
-    sides = [size or _GUESSED_SIDE for size in shape[1:]]
-    images = np.random.default_rng(0).random((3, *sides), "float32")
-    images[1:] = 1 - 64 * images[1:]
-    try:
+def _call_for_one_image(function: Any, inputs: list[Any]) -> Any:
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    # A loaded function keeps its trace, for calls of any size and for exports too.
+    if loaded.picks_a_saved_trace(graph) or loaded.only_infers_shapes(graph):
+        return None
+    if not (known := _functions.get(function)):
+        convolutions = _convolutions(loaded.Definitions(function))
+        rows = {each.input_shape(0).with_rank(4)[0] for each in convolutions}
+        known = _functions[function] = _Function(rows)
+    given = {each.shape[0] for each in inputs if each.shape.rank} if None in known.rows else set()
+    if not any(map(may_be_single, known.rows - {None} | given)):
+        return None
+    if not known.call_the_copy:
+        definitions = loaded.Definitions(function)
+        for each in _convolutions(definitions):
+            each.replace_by(_in_another_form(each))
         with tf.init_scope():
-            pair, three = (call(tf.constant(each)) for each in (images[[0, 0]], images))
-            for one, other in zip(*map(tf.nest.flatten, (pair, three)), strict=True):
-                tolerance = _TOLERANCE * np.abs(one).max()
-                is_the_same = np.allclose(one[0], other[0], 0, tolerance)
-                if (len(one), len(other), is_the_same) != (2, 3, True):
-                    return False
-    except Exception:  # As from a detector that takes one image only.
-        return False
-    return True
+            known.call_the_copy = definitions.caller()
+    return known.call_the_copy
+
+
+def _convolutions(definitions: loaded.Definitions) -> list[loaded.Node]:
+    return list(filter(_has_a_3d_form, definitions.nodes_outside_xla("Conv2D")))
+
+
+def _has_a_3d_form(node: loaded.Node) -> bool:
+    images, filter = (node.input_shape(place).with_rank(4) for place in (0, 1))
+    has_one_group = images[3] is not None and images[3] == filter[2]
+    options = {name: node.attribute(name) for name in _OPTIONS}
+    return node.attribute("T") == tf.float32 and has_one_group and has_plain_options(options)
+
+
+def _in_another_form(node: loaded.Node) -> tf.Graph:
+    strides, (_, *sides, channels) = node.attribute("strides"), node.input_shape(0)
+    *taps, _, filters = node.input_shape(1).with_rank(4)
+    with tf.Graph().as_default() as graph:
+        images, filter = (tf.compat.v1.placeholder(tf.float32) for _ in range(2))
+        if {*taps, *strides} == {1} and all((*sides, filters)):
+            product = tf.reshape(images, [-1, channels]) @ tf.reshape(filter, [channels, filters])
+            tf.reshape(product, [-1, *sides, filters])
+        else:
+            volumes = tf.raw_ops.Conv3D(
+                input=tf.expand_dims(images, 1),
+                filter=tf.expand_dims(filter, 0),
+                strides=[1, *strides],
+                padding=node.attribute("padding"),
+            )
+            tf.squeeze(volumes, 1)
+    return graph

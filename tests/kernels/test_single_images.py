@@ -1,5 +1,7 @@
 """oneDNN's own log says which of its kernels ran, so nothing here is timed."""
 
+from pathlib import Path
+
 import pytest
 from support import run_python
 
@@ -83,6 +85,92 @@ def test_one_image_gets_a_fast_kernel_in_a_saved_module_too(tmp_path):
     plain_kernels, expected = run_with()
     assert "ref:any" in plain_kernels - kernels
     assert results == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+def assert_fast_and_the_same(program):
+    strict = "import warnings; warnings.simplefilter('error', kp.PerfkitWarning)"
+    kernels, results = run(program.format(first_line=f"kp.configure(onednn=True); {strict}"))
+    plain_kernels, expected = run(program.format(first_line=""))
+    assert "ref:any" in plain_kernels - kernels
+    assert results == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+def test_a_module_is_fine_tuned_on_single_images_with_a_fast_kernel(tmp_path):
+    assert_fast_and_the_same(f"""
+        import keras_perfkit as kp
+        {{first_line}}
+        import keras, numpy as np, tensorflow as tf, tf_keras
+
+        tf_keras.utils.set_random_seed(0)
+        x, y = np.random.rand(4, 12, 12, 16).astype("float32"), np.ones((4, 1), "float32")
+        layers = tf_keras.layers
+        parts = [layers.Conv2D(32, 3, activation="swish"), layers.BatchNormalization(momentum=0.5)]
+        parts += [layers.Dropout(0.3, seed=1), layers.Conv2D(8, 1), layers.Conv2D(8, 1, strides=2)]
+        parts += [layers.GlobalAveragePooling2D()]
+        tf.saved_model.save(tf_keras.Sequential([layers.Input(x.shape[1:]), *parts]), "{tmp_path}")
+        module = kp.hub.KerasLayer("{tmp_path}", trainable=True)
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input(x.shape[1:]), module, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        losses = model.fit(x, y, 1, 2, shuffle=False, verbose=0).history["loss"]
+        print("\\nresults", *losses, *(n for each in model.get_weights() for n in each.flat[:9]))
+    """)
+
+
+def test_a_saved_model_that_is_called_by_hand_gets_a_fast_kernel(tmp_path):
+    old_module = Path(__file__).parents[1] / "data/hub_modules/tf1_image"
+    assert_fast_and_the_same(f"""
+        import keras_perfkit as kp
+        {{first_line}}
+        import numpy as np, tensorflow as tf
+
+        numbers = np.random.default_rng(0)
+        saved, any_image = tf.Module(), tf.TensorSpec([None, None, 16], tf.uint8)
+        saved.filter = tf.Variable(numbers.normal(size=(3, 3, 16, 16)).astype("float32") / 9)
+        convolve = lambda x: tf.nn.conv2d(x, saved.filter, 2, "SAME")
+        saved.of_a_batch = tf.function(
+            lambda x: dict(mixed=convolve(x) + tf.reduce_mean(x), rows=tf.shape(x)[0]),
+            input_signature=[tf.TensorSpec([None, None, None, 16])],
+        )
+        saved.of_an_image = tf.function(
+            lambda image: convolve(tf.cast(image[None], "float32") / 255), [any_image]
+        )
+        tf.saved_model.save(saved, "{tmp_path}", signatures=saved.of_a_batch)
+        module, x = tf.saved_model.load("{tmp_path}"), tf.constant(numbers.random((2, 8, 8, 16), "f"))
+        outputs = [module.of_a_batch(x), module.of_a_batch(x[:1])]
+        outputs += [module.signatures["serving_default"](x[:1])]
+        outputs += [module.of_an_image(tf.cast(255 * x[0], "uint8"))]
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(module.of_a_batch(x[:1])["mixed"] ** 2)
+        outputs += [tape.gradient(loss, module.filter)]
+        module.filter.assign(2 * module.filter)
+        outputs += [module.of_a_batch(x[:1])]
+        old = tf.saved_model.load("{old_module}", tags=[])
+        outputs += [old.signatures["default"](x[:1, ..., :3])]
+        print("\\nresults", *(n for each in tf.nest.flatten(outputs) for n in np.ravel(each)[:9]))
+    """)
+
+
+def test_a_saved_model_s_groups_and_its_export_stay_as_they_are(tmp_path):
+    code = f"""
+        import keras_perfkit as kp
+        kp.configure(onednn=True)
+        import tensorflow as tf, warnings
+
+        warnings.simplefilter("error", kp.PerfkitWarning)
+        saved = tf.Module()
+        saved.filters = [tf.Variable(tf.ones([3, 3, channels, 4])) for channels in (4, 2)]
+        saved.call = tf.function(
+            lambda x: [tf.nn.conv2d(x, each, 1, "VALID") for each in saved.filters],
+            [tf.TensorSpec([1, 3, 3, 4])],
+        )
+        tf.saved_model.save(saved, "{tmp_path}/first")
+        module = tf.saved_model.load("{tmp_path}/first")
+        print(*(each.numpy().max() for each in module.call(tf.ones([1, 3, 3, 4]))))
+        tf.saved_model.save(module, "{tmp_path}/second", signatures=module.call)
+    """
+    assert run_python(code).split() == ["36.0", "18.0"]
+    assert b"Conv3D" not in (tmp_path / "second/saved_model.pb").read_bytes()
 
 
 def test_a_module_that_mixes_images_is_given_only_the_user_s(tmp_path):
