@@ -33,6 +33,7 @@ _PLACES_IN_THE_AUDIT = {
     "metrics-bound": ("metrics",),
 }
 _LAYERS_NAMED = 3
+_TOO_FEW_TO_TELL = "It had too few steps to tell what would limit a longer run."
 _NO_GPU_EVENTS = (
     "The trace holds no GPU events, so only the clocks were used. Either the model is not on the "
     "GPU, `device_tracer_level` is 0, or CUPTI is missing or not permitted: run "
@@ -160,7 +161,12 @@ def _details(evidence: Evidence, verdict: str, parts: list[Part]) -> Iterator[st
     elif verdict == "retracing":
         shapes = "; ".join(evidence.retracing.changing_shapes)
         yield f"It happened {count_of(evidence.retracing.count, 'time')}."
-        yield f"The shape that changes is {shapes}." if shapes else "No batch changed its shape."
+        if counts.models > 1:
+            yield f"A loop trained {counts.models:,} models, and each has traces of its own."
+        elif shapes:
+            yield f"The shape that changes is {shapes}."
+        else:
+            yield "No batch changed its shape."
     elif verdict == "startup-bound":
         yield f"Most of that is {largest.label}, with {format_seconds(largest.seconds)}."
     elif verdict == "epoch-start-bound":
@@ -226,7 +232,8 @@ def _asides(evidence: Evidence, verdict: str, others: dict[str, list[Part]]) -> 
     notable = thresholds.NOTABLE_SHARE * sum(each.seconds for each in parts)
     for cause in [each for each in others if each in _SUBJECTS][:1]:
         if verdict == "startup-bound":
-            yield f"A longer run would be {cause}."
+            is_known = evidence.times and evidence.times.steps >= FEWEST_STEADY_STEPS
+            yield f"A longer run would be {cause}." if is_known else _TOO_FEW_TO_TELL
         elif sum(each.seconds for each in others[cause]) >= notable:
             yield f"{_subject(cause, others[cause])} {_amount(evidence, others[cause])}."
     if (seconds := seconds_in(parts, "between calls")) >= notable:

@@ -27,6 +27,8 @@ WEIGHT_OF_A_PAUSE = 0.35
 SHARE_OF_A_WAITING_STEP, SHARE_OF_A_BUSY_LOADER = 0.2, 0.9
 # With too few steps to divide them, a cause outside them must take this much of the run.
 SHARE_WITHOUT_STEADY_STEPS = 0.5
+# Every short run is mostly its start, so that must also be long enough to be waited for.
+SECONDS_OF_A_LONG_START = 5.0
 # From this many calls on, a loop is taken to go on, so its start is no cause.
 CALLS_OF_A_LOOP = 8
 

@@ -36,11 +36,17 @@ def _why_no_verdict(evidence: Evidence, verdict: str, parts: list[Part]) -> str 
         total = sum(each.seconds for each in evidence.parts_by_the_end)
         outside_steps = sum(each.seconds for each in parts if each.kind not in IN_A_STEP)
         is_plain = outside_steps >= thresholds.SHARE_WITHOUT_STEADY_STEPS * total
-        if verdict == "startup-bound" or not is_plain:
+        if verdict == "startup-bound":
+            is_plain &= outside_steps >= thresholds.SECONDS_OF_A_LONG_START and _is_over(evidence)
+        if not is_plain:
             return reasons.of_too_few_steps(evidence, steady_steps)
     if verdict == COLLECTIVES:
         return reasons.of_collectives(evidence)
     return reasons.of_undivided_steps(evidence) if verdict == UNDIVIDED else None
+
+
+def _is_over(evidence: Evidence) -> bool:
+    return evidence.counts.steps_left == 0 and not evidence.error
 
 
 def _with_hidden_retracing(evidence: Evidence) -> Evidence:

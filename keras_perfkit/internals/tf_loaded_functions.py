@@ -127,7 +127,7 @@ def _op_of(node: Any) -> Any:
 
 
 def _saved_gradient(op: Any, *slopes: Any) -> Any:
-    """A custom gradient reads tensors of the function that it was loaded with, and not the copy's."""
+    """A custom gradient reads tensors of the function that it was loaded with, not the copy's."""
     import tensorflow as tf
 
     registered = of_tensorflow("framework.ops", "gradient_registry").lookup(op.get_attr(_GRADIENT))

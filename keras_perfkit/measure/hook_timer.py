@@ -41,7 +41,7 @@ class HookTimer(keras.callbacks.Callback):
         self._validated_at: float | None = None
         self._observers = run.observers
         self._batches = 0
-        self._is_warm = run.goes_on
+        self._is_warm = run.goes_on and run.model.test_function is not None
         timed = (_Timed(callback, self.seconds) for callback in run.callbacks.callbacks)
         run.session.set(run.callbacks, callbacks=[*timed, self])
 

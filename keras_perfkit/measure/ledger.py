@@ -14,7 +14,7 @@ Totals = Any
 
 _TIMED = (
     *("call", "gap", "validation", "validation warm-up", "monitoring", "paused"),
-    *("predicting", "between calls", "last pause"),
+    *("predicting", "between calls", "tracing again", "last pause"),
 )
 # A machine's speed drifts by this much, so a first epoch is no slower unless it is by more.
 _DRIFT = 1.25
@@ -67,6 +67,7 @@ class Ledger:
             steps=whole["steps"],
             epochs=whole["epochs"],
             calls=whole["calls"],
+            models=whole["models"],
             steps_left=steps_left,
             validations=whole["validations"],
             validation_batches=whole["validation batches"],
@@ -87,7 +88,7 @@ class Ledger:
             *self._between_steps(openings),
             Part("compiling", compiling),
             first_epoch,
-            Part("retracing", whole["retracing call"]),
+            Part("retracing", whole["retracing call"] + whole["tracing again"]),
             Part("steps", whole["call"] + whole["gap"] - set_apart - first_epoch.seconds),
             *(Part("callback", whole[key], ".".join(filter(None, key))) for key in _hooks(whole)),
             *(Part(kind, whole[kind]) for kind in ("validation", "predicting", "between calls")),

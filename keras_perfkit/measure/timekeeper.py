@@ -1,6 +1,7 @@
 """Runs the clocks of a `fit`, or of a loop of them, in constant memory."""
 
 import os
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +12,7 @@ from keras_perfkit.engine.observer import Execution, Observer
 from keras_perfkit.engine.run import Run
 from keras_perfkit.engine.session import set_for_good
 from keras_perfkit.internals.keras_loops import validation_iterator
-from keras_perfkit.measure.call_watch import inferences_so_far
+from keras_perfkit.measure.call_watch import Inferences, inferences_so_far
 from keras_perfkit.measure.hook_timer import HookTimer
 from keras_perfkit.measure.ledger import Ledger, Totals
 from keras_perfkit.measure.loader_timer import LoaderTimer
@@ -40,6 +41,7 @@ class _Call:
     def totals(self) -> Totals:
         hooks, loader, validation_loader = self.hooks, self._loader, self.validation_loader
         freeing = hooks.seconds_after_validation if runs_on_tensorflow() else 0.0
+        warm_up = "tracing again" if self.run.goes_on else "validation warm-up"
         return {
             "wall": perf_counter() - self.called_at,
             "cpu": process_time() - self._cpu_before,
@@ -48,7 +50,7 @@ class _Call:
             "loader cpu": loader.cpu_seconds,
             "loaded": loader.batches,
             "validation": hooks.validation_seconds,
-            "validation warm-up": hooks.validation_warm_up_seconds,
+            warm_up: hooks.validation_warm_up_seconds,
             "validations": hooks.validations,
             "validation batches": hooks.validation_batches,
             "validation loader": validation_loader.seconds if validation_loader else 0,
@@ -70,8 +72,9 @@ class Timekeeper(Observer):
         self._is_profiling = is_profiling
         self._sums: Totals = Counter()
         self._call: _Call | None = None
+        self._model: Callable[[], object] = lambda: None
         self._in_hooks = self._charged_until = 0.0
-        self._inferences = (0, 0.0)
+        self._inferences = Inferences()
         self._epoch = self._steps_before_epoch = 0
         self._epoch_is_new = True
         self._at_first_epoch: Totals | None = None
@@ -79,11 +82,15 @@ class Timekeeper(Observer):
 
     def begin_call(self, run: Run, called_at: float) -> None:
         if self._sums["calls"]:
-            (count, seconds), (count_before, before) = inferences_so_far(), self._inferences
+            now, before = inferences_so_far(), self._inferences
             gap = max(called_at - self._charged_until, 0)
-            predicting = min(max(seconds - before, 0), gap)
-            self._sums.update({"inferences": max(count - count_before, 0), "wall": gap})
-            self._sums.update({"predicting": predicting, "between calls": gap - predicting})
+            predicting = min(max(now.seconds - before.seconds, 0), gap)
+            tracing = min(max(now.first_seconds - before.first_seconds, 0), gap - predicting)
+            self._sums.update({"inferences": max(now.calls - before.calls, 0), "wall": gap})
+            self._sums.update({"predicting": predicting, "tracing again": tracing})
+            self._sums["between calls"] += gap - predicting - tracing
+        self._sums["models"] += self._model() is not run.model
+        self._model = weakref.ref(run.model)
         self._sums["calls"] += 1
         self._call = _Call(run, called_at)
 

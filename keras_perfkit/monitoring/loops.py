@@ -9,23 +9,32 @@ from types import CodeType
 from typing import Any
 
 from keras_perfkit.engine.run import Run
-from keras_perfkit.engine.session import kept_on
+from keras_perfkit.engine.session import kept_on, sessions_of
 from keras_perfkit.internals.keras_loops import array_batch_size, fit_locals_of
 from keras_perfkit.measure.call_watch import CallWatch, watch_inference
 from keras_perfkit.monitoring.reporter import Reporter
 
 # With fewer steps a `fit` cannot be judged alone, whatever changes between the calls.
 _STEPS_OF_A_VERDICT = 16
+# Fewer calls that look alike may be a comparison of something that we cannot see, and longer ones
+# are each worth a report.
+_CALLS_KEPT_APART, _SECONDS_OF_A_BRIEF_CALL = 3, 10.0
 _MOST_LOOPS = 16
 
 
 @dataclass
 class _Loop:
-    """`codes` are held so that the ids in its key stay theirs."""
+    """`codes` are held so that the ids in its key stay theirs.
+
+    Attributes:
+        repeats: The number of brief calls in a row that have had this `recipe`.
+    """
 
     reporter: Reporter
     codes: list[CodeType]
     set_up: object
+    recipe: object
+    repeats: int
     inference_watch: CallWatch | None
 
 
@@ -47,6 +56,9 @@ class CallSite:
         self._inference_watch: CallWatch | None = None
         compilation = kept_on(run.model.train_function, CallSite, object)
         self._set_up = (compilation, array_batch_size(run.epoch_iterator))
+        first_epoch = fit_locals_of(run.model).get("initial_epoch", 0)
+        self._epochs = run.callbacks.params["epochs"] - first_epoch
+        self._recipe, self._repeats = (self._epochs, _recipe_of(run)), 1
 
     def reporter_to_join(self) -> Reporter | None:
         """Workers' reports are matched call by call, and a tuner's trials by their folders."""
@@ -54,10 +66,12 @@ class CallSite:
         last = loop.reporter.last_call if loop else None
         if not loop or not last or self._run.worker or self._run.tuner_trial:
             return None
-        run, is_alike = self._run, loop.set_up == self._set_up
-        epochs = run.callbacks.params["epochs"] - fit_locals_of(run.model).get("initial_epoch", 0)
-        calls = (last, (epochs * (run.epoch_iterator.num_batches or last.steps), epochs))
-        if not all(steps < _STEPS_OF_A_VERDICT or (n == 1 and is_alike) for steps, n in calls):
+        if loop.recipe == self._recipe and last.seconds < _SECONDS_OF_A_BRIEF_CALL:
+            self._repeats += loop.repeats
+        steps = self._epochs * (self._run.epoch_iterator.num_batches or last.steps)
+        calls, is_alike = (last[:2], (steps, self._epochs)), loop.set_up == self._set_up
+        goes_on = all(steps < _STEPS_OF_A_VERDICT or (n == 1 and is_alike) for steps, n in calls)
+        if not (goes_on or self._repeats > _CALLS_KEPT_APART):
             return None
         self._inference_watch = watch_inference()
         return loop.reporter
@@ -65,7 +79,9 @@ class CallSite:
     def remember(self, reporter: Reporter) -> None:
         if (earlier := _loops.pop(self._key, None)) and earlier.reporter is not reporter:
             earlier.reporter.conclude()
-        _loops[self._key] = _Loop(reporter, self._codes, self._set_up, self._inference_watch)
+        _loops[self._key] = _Loop(
+            reporter, self._codes, self._set_up, self._recipe, self._repeats, self._inference_watch
+        )
         if len(_loops) > _MOST_LOOPS:
             _loops.pop(next(iter(_loops))).reporter.conclude()
 
@@ -75,6 +91,19 @@ def _conclude_loops() -> None:
     """Nothing else tells that a loop is over."""
     for loop in list(_loops.values()):
         loop.reporter.conclude()
+
+
+def _recipe_of(run: Run) -> object:
+    """The same for another model that is built, compiled and fed likewise, as a next fold's is."""
+    model = run.model
+    parts = (model, model.optimizer, run.data, *run.plain_callbacks)
+    return (
+        [(each.shape, each.dtype) for each in model.weights],
+        [type(each).__name__ for each in parts],
+        (model.jit_compile, model.run_eagerly, model.steps_per_execution, model.compute_dtype),
+        array_batch_size(run.epoch_iterator),
+        set(sessions_of(model)),
+    )
 
 
 def _is_ours(frame: Any) -> bool:

@@ -24,6 +24,7 @@ _NOTABLE_LAST_HOOKS = 0.01
 class LastCall(NamedTuple):
     steps: int
     epochs: int
+    seconds: float
 
 
 class Reporter(Observer):
@@ -40,7 +41,7 @@ class Reporter(Observer):
         self._report: Report | None = None
         self._saved_in = "nowhere: the folder could not be written"
         self._early = EarlyVerdict()
-        self._began, self._draft_due = perf_counter(), 0.0
+        self._began, self._called_at, self._draft_due = perf_counter(), 0.0, 0.0
         self._drafted_trace: object = None
         self._calls = self._calls_printed = self._steps = self._epochs = 0
         self._is_training = self._has_judged_the_loop = self._can_report = False
@@ -53,7 +54,7 @@ class Reporter(Observer):
         return None if self._is_training else self._report
 
     def join(self, run: Run, called_at: float, set_up_since: float) -> None:
-        run.goes_on = self._calls > 0
+        run.goes_on, self._called_at = self._calls > 0, called_at
         self._run, self._is_training, self.last_call = run, True, None
         self._calls, self._steps, self._epochs = self._calls + 1, 0, 0
         self._watch.observe(run, called_at)
@@ -92,7 +93,7 @@ class Reporter(Observer):
         self._watch.end_call()
         seconds = self._watch.timekeeper.charge(LAST_HOOKS_KEY)
         if self._watch.error is None:
-            self.last_call = LastCall(self._steps, self._epochs)
+            self.last_call = LastCall(self._steps, self._epochs, perf_counter() - self._called_at)
         if report and seconds > _NOTABLE_LAST_HOOKS * report.run.total:
             report = self._publish(is_final=True)
         if report and self._is_worth_printing(report):

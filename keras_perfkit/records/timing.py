@@ -76,6 +76,7 @@ class Counts:
     Attributes:
         steps_left: The most that are to come. None if the length of an epoch is not known yet.
         inferences: Calls of `predict` and `evaluate` between the calls of `fit`.
+        models: How often a call had another model than the one before it, the first included.
         validation_loader_ms: As `SteadyTimes.loader_ms`, for a batch of validation.
     """
 
@@ -87,6 +88,7 @@ class Counts:
     validation_batches: int = 0
     validation_loader_ms: float | None = None
     inferences: int = 0
+    models: int = 1
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,7 @@ def cases():
     yield slow_callback("ModelCheckpoint", **saving)
     yield with_retracing(evidence(uses_xla=True), 100)
     yield with_retracing(evidence(), 100, shapes=())
+    yield changed(with_retracing(evidence(), 100, shapes=()), "counts", models=100)
     yield with_part(evidence(backend="JAX"), "compiling", 100)
     yield with_part(evidence(data_kind="arrays"), "starting calls", 100)
 

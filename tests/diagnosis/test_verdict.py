@@ -96,6 +96,18 @@ def test_a_gain_is_of_the_whole_fit():
     assert diagnose(found).headroom == pytest.approx(60 / 30)
 
 
+def test_a_long_start_is_the_verdict_of_a_finished_run_with_few_steps():
+    def after(seconds, **counts):
+        found = changed(
+            changed(evidence(compute=0.1, overhead=0.1), "times", steps=9), "counts", **counts
+        )
+        return diagnose(with_part(found, "compiling", seconds))
+
+    assert after(11).verdict == "startup-bound"
+    assert "too few steps to tell what would limit a longer run" in after(11).reason
+    assert (after(2).verdict, after(11, steps_left=None).verdict) == ("inconclusive",) * 2
+
+
 def test_a_running_fit_is_judged_as_it_will_be_at_its_end():
     found = with_part(with_hook(evidence(on_offer=()), 11), "compiling", 100)
     assert diagnose(found).verdict == "startup-bound"

@@ -136,7 +136,8 @@ def test_a_saved_model_that_is_called_by_hand_gets_a_fast_kernel(tmp_path):
             lambda image: convolve(tf.cast(image[None], "float32") / 255), [any_image]
         )
         tf.saved_model.save(saved, "{tmp_path}", signatures=saved.of_a_batch)
-        module, x = tf.saved_model.load("{tmp_path}"), tf.constant(numbers.random((2, 8, 8, 16), "f"))
+        module = tf.saved_model.load("{tmp_path}")
+        x = tf.constant(numbers.random((2, 8, 8, 16), "float32"))
         outputs = [module.of_a_batch(x), module.of_a_batch(x[:1])]
         outputs += [module.signatures["serving_default"](x[:1])]
         outputs += [module.of_an_image(tf.cast(255 * x[0], "uint8"))]

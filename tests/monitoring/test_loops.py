@@ -87,7 +87,65 @@ def test_a_new_model_for_each_call_is_retracing(tmp_path):
     for _ in range(10):
         fit(tiny_model(optimizer="adam"), dataset(4), monitor)
     assert (monitor.report.verdict, folders(tmp_path)) == ("retracing", 1)
-    assert "Build and compile once" in monitor.report.advice[0].title
+    assert "Build one model" in monitor.report.advice[0].title
+
+
+def test_a_compile_for_each_call_is_retracing(tmp_path):
+    model, monitor = tiny_model(), PerfMonitor(tmp_path, verbose=False)
+    for _ in range(10):
+        model.compile("adam", "mse")
+        fit(model, dataset(4), monitor)
+    assert (monitor.report.verdict, folders(tmp_path)) == ("retracing", 1)
+    assert "Compile once" in monitor.report.advice[0].title
+
+
+def test_the_folds_of_a_cross_validation_are_one_run_from_the_third_on(tmp_path):
+    monitor, (x, y) = PerfMonitor(tmp_path, verbose=False), arrays()
+    for _ in range(8):
+        model = tiny_model(optimizer="adam")
+        model.fit(x, y, 4, epochs=2, validation_split=0.2, verbose=0, callbacks=[monitor])
+        model.evaluate(x, y, verbose=0)
+        model.predict(x, verbose=0)
+    report = monitor.report
+    assert (report.verdict, report.calls, folders(tmp_path)) == ("retracing", 6, 3)
+    assert "A loop trained 6 models" in report.reason
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (lambda call: {}, 3),
+        (lambda call: {"batch_size": 4 - call % 2}, 5),
+        (lambda call: {"callbacks": [keras.callbacks.TerminateOnNaN()] * (call % 2)}, 5),
+    ],
+)
+def test_brief_calls_join_if_they_are_alike(options, expected, tmp_path):
+    model, monitor = tiny_model(), PerfMonitor(tmp_path, verbose=False)
+    for call in range(5):
+        given = {"batch_size": 4, "callbacks": [], **options(call)}
+        given["callbacks"].append(monitor)
+        model.fit(*arrays(), epochs=2, verbose=0, **given)
+    assert folders(tmp_path) == expected
+
+
+def test_long_calls_keep_a_report_each(tmp_path, monkeypatch):
+    monkeypatch.setattr("keras_perfkit.monitoring.loops._SECONDS_OF_A_BRIEF_CALL", 0.05)
+    model, monitor = tiny_model(), PerfMonitor(tmp_path, verbose=False)
+    slow = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: time.sleep(0.03))
+    for _ in range(5):
+        model.fit(*arrays(), 4, epochs=2, verbose=0, callbacks=[monitor, slow])
+    assert folders(tmp_path) == 5
+
+
+def test_a_new_model_s_first_predict_counts_as_tracing(tmp_path):
+    monitor, (x, y) = PerfMonitor(tmp_path, verbose=False), arrays(4)
+    for _ in range(4):
+        model = tiny_model()
+        model.fit(x, y, verbose=0, callbacks=[monitor])
+        model.predict(x, verbose=0)
+    assert {each.kind for each in monitor.report.parts} & {"predicting", "retracing"} == {
+        "retracing"
+    }
 
 
 def test_the_last_calls_are_written_and_printed_at_exit(tmp_path):

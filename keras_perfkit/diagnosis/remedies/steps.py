@@ -18,6 +18,12 @@ _PADDING = (
     "    ends = [(0, 0), (0, -batch.shape[1] % multiple)] + [(0, 0)] * (batch.ndim - 2)\n"
     "    return np.pad(batch, ends)"
 )
+_RESETTING = (
+    "model.optimizer.build(model.trainable_variables)  # before the loop\n"
+    "start = [(v, keras.ops.copy(v)) for v in model.variables + model.optimizer.variables]\n"
+    "for variable, value in start:  # in the loop\n"
+    "    variable.assign(value)"
+)
 
 
 def for_overhead(evidence: Evidence) -> Iterator[Advice]:
@@ -76,8 +82,16 @@ def for_retracing(evidence: Evidence) -> Iterator[Advice]:
     seconds = forecast.seconds["retracing"]
     stepping = _step_ms_without_retracing(evidence) * seen.steps * evidence.growth / 1000
     forecast.seconds["retracing"] = min(stepping, seconds)
+    if evidence.counts.models > 1:
+        yield Advice(
+            "Build one model before the loop, and reset it for each turn. It keeps its traces.",
+            _RESETTING,
+            forecast.gain,
+            side_effect="Every turn then starts from the same weights.",
+        )
+        return
     if not seen.changing_shapes:
-        title = "Build and compile once: each new model and each `compile` traces the step again."
+        title = "Compile once: each `compile` traces the step again."
         yield Advice(
             title, "print(model.get_compile_config())  # what to compile with", forecast.gain
         )
