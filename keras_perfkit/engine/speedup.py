@@ -14,6 +14,7 @@ from keras_perfkit.engine.run import Run
 from keras_perfkit.engine.session import Session
 from keras_perfkit.evidence.evidence import Evidence
 from keras_perfkit.evidence.forecast import Forecast
+from keras_perfkit.loading.speedup_ids import ON_EVERY_BACKEND
 from keras_perfkit.messages.checks import check_choice, check_model, check_tensorflow
 from keras_perfkit.records.choices import Pace
 from keras_perfkit.records.diagnosis import Advice
@@ -27,8 +28,6 @@ class Speedup:
         side_effect: What it changes besides the speed, as a sentence. With None, the differential
             suite holds it to plain Keras, and `accelerate` may turn it on.
         changes_learning: Whether it changes what is learnt, beyond what another seed would.
-        needs_tensorflow: If so, other backends do not have it. If not, its file must import
-            TensorFlow only inside functions.
         serves_inference: Whether `accelerate` should bring it to `evaluate` and `predict`, for
             which `why_not` may be asked of a model that is not compiled.
         is_missed: Whether the summary of `accelerate` says why it is left out.
@@ -38,7 +37,6 @@ class Speedup:
     summary: str
     side_effect: str | None = None
     changes_learning = False
-    needs_tensorflow = True
     serves_inference = False
     is_missed = False
     default: Any = True
@@ -108,7 +106,7 @@ class Speedup:
             raise
 
     def check_caller(self, model: keras.Model) -> None:
-        if self.needs_tensorflow:
+        if self.id not in ON_EVERY_BACKEND:
             check_tensorflow(f"`{self.id}`")
         check_model(model, f"`{self.id}`")
         check_not_fitting(model, f"`{self.id}`")

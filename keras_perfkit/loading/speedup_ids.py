@@ -3,6 +3,12 @@
 import importlib.util
 import pkgutil
 
+# The others need TensorFlow. These import it only inside functions, as that takes seconds.
+ON_EVERY_BACKEND = (
+    *("mixed_precision", "optimize", "remembered_features"),
+    *("short_calls", "steps_per_execution", "uncopied_arrays"),
+)
+
 
 def speedup_ids() -> tuple[str, ...]:
     package = importlib.util.find_spec("keras_perfkit.speedups")

@@ -9,7 +9,7 @@ import keras
 from keras_perfkit.engine.joining import check_not_fitting
 from keras_perfkit.engine.session import sessions_of
 from keras_perfkit.engine.speedup import Speedup
-from keras_perfkit.loading.speedup_ids import speedup_ids
+from keras_perfkit.loading.speedup_ids import ON_EVERY_BACKEND, speedup_ids
 from keras_perfkit.messages.checks import (
     check_choice,
     check_model,
@@ -69,8 +69,8 @@ def undo(model: ModelT, speedup: str | None = None) -> ModelT:
 @functools.cache
 def catalog() -> dict[str, Speedup]:
     """Those that work on this backend, sorted by id."""
-    found = (each for name in speedup_ids() for each in _speedups_in(f"{__name__}.{name}"))
-    return {each.id: each for each in found if runs_on_tensorflow() or not each.needs_tensorflow}
+    ids = speedup_ids() if runs_on_tensorflow() else ON_EVERY_BACKEND
+    return {each.id: each for name in ids for each in _speedups_in(f"{__name__}.{name}")}
 
 
 def settings_in_force(model: keras.Model) -> dict[str, Any]:
@@ -78,12 +78,7 @@ def settings_in_force(model: keras.Model) -> dict[str, Any]:
 
 
 def _speedups_in(module: str) -> list[Speedup]:
-    try:
-        names = vars(importlib.import_module(module)).values()
-    except ModuleNotFoundError as error:
-        if error.name != "tensorflow":
-            raise
-        return []
+    names = vars(importlib.import_module(module)).values()
     classes = (each for each in names if isinstance(each, type) and each.__module__ == module)
     return [each() for each in classes if issubclass(each, Speedup)]
 

@@ -17,7 +17,6 @@ class MixedPrecision(ProcessSetting):
     side_effect = "16-bit precision changes the results slightly."
     changes_learning = True
     argument = "mixed_precision"
-    needs_tensorflow = False
     default = "auto"
 
     def settings_to_try(self, model: keras.Model) -> list[str]:

@@ -25,7 +25,6 @@ from keras_perfkit.system.gpus import visible_gpus
 
 class RememberedFeatures(Speedup):
     summary = "Compute the frozen layers once for each sample."
-    needs_tensorflow = False
     serves_inference = True
 
     def why_not(self, model: keras.Model) -> str | None:

@@ -17,7 +17,6 @@ from keras_perfkit.records.diagnosis import Advice
 class StepsPerExecution(Speedup):
     summary = "Have Keras run 64 steps in each call."
     side_effect = "`steps_per_execution` changes what callbacks see."
-    needs_tensorflow = False
     default = 64
 
     def why_not(self, model: keras.Model) -> str | None:

@@ -21,7 +21,6 @@ from keras_perfkit.messages.checks import runs_on_tensorflow
 
 class UncopiedArrays(Speedup):
     summary = "Read large arrays in place, and not from a copy."
-    needs_tensorflow = False
     serves_inference = True
 
     def apply(self, session: Session, setting: bool) -> None:
