@@ -8,9 +8,12 @@ from keras_perfkit import profiling
 from keras_perfkit.auditing.audit import check_rule_ids
 from keras_perfkit.callbacks._base import LoggingCallback, audit_run
 from keras_perfkit.engine.run import Run
+from keras_perfkit.internals.keras_loops import fits_in_this_thread
 from keras_perfkit.measure.call_watch import called_at, watch_fit
-from keras_perfkit.messages.checks import check_choice, check_integer
-from keras_perfkit.monitoring.loops import CallSite
+from keras_perfkit.messages.checks import check_choice, check_integer, runs_on_tensorflow
+from keras_perfkit.messages.notices import describe, warn
+from keras_perfkit.monitoring.loops import CallSite, has_a_loop_of_fits
+from keras_perfkit.monitoring.prediction_loops import PredictionLoop
 from keras_perfkit.monitoring.reporter import Reporter
 from keras_perfkit.monitoring.watch import Watch
 from keras_perfkit.profiling.taking.schedule import Schedule, check_num_steps
@@ -42,6 +45,7 @@ class PerfMonitor(LoggingCallback):
 
     Attributes:
         report: The `Report` of the latest `fit`, or of its loop so far, once it has ended.
+            Without a `fit`, that of a loop of `predict`.
         run_dir: The folder of the latest `fit`.
 
     Example:
@@ -78,6 +82,7 @@ class PerfMonitor(LoggingCallback):
         self.try_fusing = check_choice("try_fusing", try_fusing, (True, False))
         self.verbose = verbose
         self._reporter: Reporter | None = None
+        self._predictions: PredictionLoop | None = None
         self._copied_report: Report | None = None
         self._call_watch = watch_fit()
         if server_port is not None:
@@ -87,7 +92,19 @@ class PerfMonitor(LoggingCallback):
 
     @property
     def report(self) -> Report | None:
-        return self._reporter.report if self._reporter else self._copied_report
+        if self._reporter:
+            return self._reporter.report
+        return self._predictions.report() if self._predictions else self._copied_report
+
+    def on_predict_end(self, logs: dict[str, Any] | None = None) -> None:
+        if any(fits_in_this_thread()) or has_a_loop_of_fits(self.log_dir):
+            return
+        try:
+            self._predictions = PredictionLoop.after_a_call(self.model, self.log_dir, self.verbose)
+        except Exception as error:
+            warn(f"Judging the calls of `predict` failed ({describe(error)}).")
+        if self._predictions and self._predictions.folder and not self._reporter:
+            self.run_dir = str(self._predictions.folder.path)
 
     def _join(self, run: Run) -> None:
         self._call_watch = watch_fit()  # A copy of this callback has none yet.
@@ -100,9 +117,11 @@ class PerfMonitor(LoggingCallback):
 
     def _new_reporter(self, run: Run) -> Reporter:
         folder = self._new_run_folder(run)
-        watch = Watch(run, folder, self._schedule, audit_run(run, self.ignore))
+        # On other backends, that finding's fix is this callback.
+        ignore = self.ignore if runs_on_tensorflow() else (*self.ignore, "not-inspected")
+        watch = Watch(run, folder, self._schedule, audit_run(run, ignore))
         return Reporter(watch, folder, self.try_fusing, self.verbose and run.is_chief)
 
     def __getstate__(self) -> dict[str, Any]:
-        live = dict.fromkeys(("_reporter", "_call_watch"))
+        live = dict.fromkeys(("_reporter", "_predictions", "_call_watch"))
         return {**super().__getstate__(), **live, "_copied_report": self.report}

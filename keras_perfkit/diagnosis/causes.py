@@ -5,7 +5,7 @@ from collections import defaultdict
 from keras_perfkit.diagnosis import thresholds
 from keras_perfkit.evidence import loaders
 from keras_perfkit.evidence.evidence import Evidence
-from keras_perfkit.records.parts import AT_THE_START, PAUSE, WAITING, Part
+from keras_perfkit.records.parts import AT_THE_START, CALL_BATCHES, PAUSE, WAITING, Part
 from keras_perfkit.records.timing import is_a_step_hook
 
 # These stand for time in the steps that cannot be judged, and give no verdict.
@@ -55,6 +55,8 @@ def _cause_of(part: Part, evidence: Evidence) -> str | None:
     cause = _CAUSE_OF_KIND.get(part.kind)
     if part.name == WAITING:
         return "input-bound"
+    if part.name == CALL_BATCHES:
+        return "validation-bound" if evidence.counts.calls else "compute-bound"
     if cause == COLLECTIVES and evidence.circumstances.is_mirrored:
         return "overhead-bound"  # There is no slower worker that they could be waiting for.
     if part.kind == "retracing" and not evidence.retracing.is_avoidable:

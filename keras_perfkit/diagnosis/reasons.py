@@ -8,7 +8,17 @@ from keras_perfkit.evidence import validation
 from keras_perfkit.evidence.evidence import Evidence
 from keras_perfkit.messages.tables import count_of, format_ms, format_seconds
 from keras_perfkit.records.findings import Finding
-from keras_perfkit.records.parts import FIRST_BATCH, LAST_HOOKS, PAUSE, WAITING, Part, seconds_in
+from keras_perfkit.records.parts import (
+    CALL_BATCHES,
+    CALL_STARTS,
+    FIRST_BATCH,
+    LAST_HOOKS,
+    PAUSE,
+    UNFINISHED,
+    WAITING,
+    Part,
+    seconds_in,
+)
 from keras_perfkit.records.timing import FEWEST_STEADY_STEPS
 from keras_perfkit.records.traces import COLLECTIVES, LayerCost
 
@@ -59,6 +69,8 @@ def of_no_verdict(evidence: Evidence, doubt: str) -> str:
 
 
 def of_too_few_steps(evidence: Evidence, steady_steps: int) -> str:
+    if not evidence.counts.calls:
+        return "Neither the start nor the batches of `predict` take half of this loop."
     text = (
         f"It was too short to judge: {steady_steps} of its steps ran outside warm-up and the "
         f"trace, and a verdict needs {FEWEST_STEADY_STEPS}."
@@ -111,6 +123,13 @@ def slow_paths(evidence: Evidence, verdict: str) -> list[Finding]:
 def _subject(cause: str, parts: list[Part]) -> str:
     if seconds_in(parts, COLLECTIVES):
         return "Dispatching each step and the exchange between its replicas take"
+    names = [each.name for each in parts]
+    if CALL_STARTS in names:
+        of_fit = "`fit`, " if names[1:] else ""
+        return f"Starting the calls of {of_fit}`predict` and `evaluate` takes"
+    if CALL_BATCHES in names:
+        opening = "Validation and the" if names[1:] else "The"
+        return f"{opening} batches of `evaluate` and `predict` take"
     return _SUBJECTS[cause]
 
 
@@ -156,6 +175,9 @@ def _details(evidence: Evidence, verdict: str, parts: list[Part]) -> Iterator[st
     elif verdict == "callback-bound":
         name = "their `on_train_end`" if largest.name == LAST_HOOKS else largest.name
         yield f"The costliest is {name}, with {_amount(evidence, [largest])}."
+    elif largest.name == CALL_BATCHES:
+        batches, calls = counts.inference_batches, count_of(counts.inferences, "call")
+        yield f"They ran {batches:,} batches in {calls}."
     elif verdict == "validation-bound":
         yield from _of_validation(evidence)
     elif verdict == "retracing":
@@ -172,16 +194,19 @@ def _details(evidence: Evidence, verdict: str, parts: list[Part]) -> Iterator[st
     elif verdict == "epoch-start-bound":
         yield _of_epoch_starts(evidence, largest)
     elif verdict == "short-calls":
-        inferences = f", and `predict` or `evaluate` {counts.inferences:,}" * bool(
-            counts.inferences
-        )
-        yield f"A loop called `fit` {count_of(counts.calls, 'time')}{inferences}."
+        made = f", and at least {counts.inferences:,} of the others" if counts.inferences else ""
+        if counts.calls:
+            yield f"A loop made {count_of(counts.calls, 'call')} of `fit`{made}."
         yield "Each call prepares its data anew."
 
 
 def _of_input(evidence: Evidence, largest: Part) -> Iterator[str]:
     times, split = evidence.times, evidence.split
-    if largest.name == WAITING:
+    if largest.name == UNFINISHED:
+        yield "Most of that is the wait for a batch that never came."
+    elif evidence.fills_a_cache:
+        yield "A cache is filling, so that wait is expected in the first epoch alone."
+    elif largest.name == WAITING:
         yield "Most of that is in the first epoch, as when a cache fills."
     elif evidence.loader_share:
         yield "That includes waiting for the cores that make the batches."
@@ -207,7 +232,7 @@ def _of_layers(evidence: Evidence) -> Iterator[str]:
 
 def _of_validation(evidence: Evidence) -> Iterator[str]:
     counts, setup = evidence.counts, evidence.circumstances.validation
-    batches = round(counts.validation_batches / max(counts.validations, 1))
+    batches = round(counts.validation_batches / (counts.validations or 1))
     size = f" of {count_of(setup.batch_size, 'sample')}" if setup and setup.batch_size else ""
     ms = format_ms(validation.batch_ms(evidence))
     yield f"Each runs {batches:,} batch{'es' * (batches != 1)}{size}, at {ms} a batch."
@@ -236,7 +261,9 @@ def _asides(evidence: Evidence, verdict: str, others: dict[str, list[Part]]) -> 
             yield f"A longer run would be {cause}." if is_known else _TOO_FEW_TO_TELL
         elif sum(each.seconds for each in others[cause]) >= notable:
             yield f"{_subject(cause, others[cause])} {_amount(evidence, others[cause])}."
-    if (seconds := seconds_in(parts, "between calls")) >= notable:
-        yield f"The program's own code between the calls takes {format_seconds(seconds)}."
+    own_code = [each for each in parts if each.kind == "between calls"]
+    if seconds_in(own_code, "between calls") >= notable:
+        amount = _amount(evidence, own_code)
+        yield f"The program's own code between the calls takes {amount}: `cProfile` can divide it."
     if evidence.circumstances.validation and not evidence.counts.validations:
         yield "Validation has not run yet."

@@ -60,6 +60,9 @@ class Observer:
     def validation_begins(self) -> None:
         pass
 
+    def validation_goes_on(self) -> None:
+        """Before each of its calls."""
+
     def epoch_logs(self) -> dict[str, float]:
         """Values to add to the logs of the epoch that is ending."""
         return {}

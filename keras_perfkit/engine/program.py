@@ -93,11 +93,13 @@ class Runner:
     Attributes:
         transforms: Those that it needs for itself.
         seconds_fetched_ahead: The part of `input_seconds` that was spent before the call.
+        fetching_since: When the wait for a batch began, while it lasts, if that is in Python.
         steps_in_xla: The most in one call, of a runner that may loop over them in XLA.
     """
 
     transforms: tuple[StepTransform, ...] = ()
     seconds_fetched_ahead = 0.0
+    fetching_since: float | None = None
     steps_in_xla = 0
 
     def __init__(self, program: "Program") -> None:

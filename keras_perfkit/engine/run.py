@@ -37,6 +37,7 @@ class Run:
         goes_on: It is a later call in a loop of `fit`s, so its first step need not be warm-up.
         seconds_paused: What `fit` has spent so far on freeing the iterators of past epochs.
         last_pause: Likewise on that of the last epoch, once an observed `fit` has ended.
+        calling_since: When the observed call of the train function began, while it runs.
     """
 
     program: Program
@@ -55,6 +56,7 @@ class Run:
         self._unasked_for: set[type[StepTransform]] = set()
         self.transforms: tuple[Part, ...] = ()
         self.goes_on = False
+        self.calling_since: float | None = None
         self.seconds_paused = self.last_pause = self._resumed_at = 0.0
         self._backend = backends.current()
         self._runner: Part | None = None
@@ -73,6 +75,8 @@ class Run:
             for callback in self.plain_callbacks:
                 if isinstance(callback, keras.callbacks.CSVLogger):
                     keep_columns(self.session, callback, self._our_log_keys)
+            notify = functools.partial(self.observers.notify, "validation_goes_on")
+            self.before_hook("on_test_batch_begin", notify)
         self.observers.add(observer)
 
     def transform_step(self, kind: type[StepTransform], *arguments: Any) -> None:
@@ -125,6 +129,7 @@ class Run:
         self._has_ended, self._iterator = True, None
         self.session.undo()
         self.observers.notify("fit_ended", error)
+        self._end_steps()
         try:
             last_hooks()
         finally:
@@ -133,6 +138,11 @@ class Run:
     @property
     def has_a_runner(self) -> bool:
         return self._runner is not None
+
+    @property
+    def fetching_since(self) -> float | None:
+        """When the wait for a training batch began, while that lasts and is seen."""
+        return self.program.runner.fetching_since if self._function else None
 
     @property
     def batch_spec(self) -> Any:
@@ -160,8 +170,7 @@ class Run:
         if self.mode == "train":
             self.session.wrap(self.callbacks, "on_epoch_begin", self._begin_epoch)
             self.session.wrap(self.callbacks, "on_epoch_end", self._end_epoch)
-            notify = functools.partial(self.observers.notify, "validation_begins")
-            self.before_hook("on_test_begin", notify)
+            self.before_hook("on_test_begin", self._begin_validation)
             self.session.wrap(self.callbacks, "on_train_end", self._end_training)
 
     def _end_training(self, own: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -177,7 +186,18 @@ class Run:
         self.observers.notify("epoch_begins", epoch)
         self._epoch_is_new, self._resumed_at = True, perf_counter()
 
+    def _begin_validation(self) -> None:
+        self._end_steps()
+        self.observers.notify("validation_begins")
+
+    def _end_steps(self) -> None:
+        """The last fetch may have found the data's end, and so never have returned."""
+        self.calling_since = None
+        if self._function:
+            self.program.runner.fetching_since = None
+
     def _end_epoch(self, own: Any, epoch: int, logs: Logs) -> None:
+        self._end_steps()
         for values in self.observers.notify("epoch_logs"):
             self._our_log_keys.update(values.keys() - logs.keys())
             logs.update(values)
@@ -223,8 +243,10 @@ class Run:
             self.observers.notify("execution_begins", range(first_step, first_step + most))
 
         started_at, compiled_before = perf_counter(), backend.compilations_in_this_thread()
+        self.calling_since = started_at
         counted = self._run_marked(function, arguments)
         call_seconds, runner = perf_counter() - started_at, self.program.runner
+        self.calling_since = None
 
         if counted.steps:
             has_compiled = backend.compilations_in_this_thread() != compiled_before

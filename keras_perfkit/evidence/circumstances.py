@@ -44,6 +44,7 @@ class Circumstances:
         lookups_in_a_step: Those that would take the place of that stage.
         samples: Those of a pipeline whose epoch is not one pass over them, if that is known.
         variables: The number of trainable ones.
+        computes_in_float32: Most of the layers with weights do.
         has_a_frozen_part: Frozen layers may be given the same samples in each epoch.
         is_mirrored: A strategy of TensorFlow's has several replicas, all in this process.
         findings: The audit's.
@@ -60,6 +61,8 @@ class Circumstances:
     backend: str = "TensorFlow"
     data_kind: DataKind = "tf.data"
     has_cache: bool = False
+    loads_before_a_cache: bool = False
+    maps_after_a_cache: bool = False
     may_cache: bool = True
     cache_goes_before: str | None = None
     may_add_workers: bool = False
@@ -70,6 +73,7 @@ class Circumstances:
     lookups_in_a_step: int = 0
     samples: int | None = None
     variables: int = 0
+    computes_in_float32: bool = True
     has_a_frozen_part: bool = False
     batch_size: int | None = None
     validation: Validation | None = None

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from keras_perfkit.evidence.circumstances import Circumstances
 from keras_perfkit.records.diagnosis import StepSplit
-from keras_perfkit.records.parts import AT_THE_START, Part
+from keras_perfkit.records.parts import AT_THE_START, WAITING, Part
 from keras_perfkit.records.timing import Counts, Retracing, SteadyTimes
 from keras_perfkit.records.traces import TraceSummary
 
@@ -78,12 +78,29 @@ class Evidence:
     @cached_property
     def parts_by_the_end(self) -> tuple[Part, ...]:
         """As `parts`, with the steps that are still to come, and without the monitor."""
-        own = (each for each in self.parts if each.kind != "monitoring")
         once = (*AT_THE_START, *(() if self.retracing.is_repeated else ("retracing",)))
-        return tuple(
-            each if each.kind in once else replace(each, seconds=each.seconds * self.growth)
-            for each in own
-        )
+        growths = {**dict.fromkeys(once, 1.0), "validation": self.growth_of_validation}
+        parts = []
+        for each in (each for each in self.parts if each.kind != "monitoring"):
+            if each.kind == "input" and self.fills_a_cache:
+                epochs = self.epochs_by_the_end
+                parts.append(Part("first epoch", each.seconds * self.growth / epochs, WAITING))
+            else:
+                growth = growths.get(each.kind, self.growth)
+                parts.append(replace(each, seconds=each.seconds * growth))
+        return tuple(parts)
+
+    @property
+    def fills_a_cache(self) -> bool:
+        """The first epoch is running, and its wait for input is likely to end with it."""
+        setup, counts = self.circumstances, self.counts
+        is_one_pass = not setup.has_steps_per_epoch and setup.loads_before_a_cache
+        return is_one_pass and counts.epochs == 1 and self.epochs_by_the_end > 1
+
+    @property
+    def growth_of_validation(self) -> float:
+        done, left = self.counts.validations, self.counts.validations_left
+        return 1 + left / done if done and left is not None else self.growth
 
     @property
     def growth(self) -> float:
@@ -110,7 +127,8 @@ class Evidence:
 
     @property
     def seconds_left(self) -> float | None:
-        if not (self.counts.steps_left and self.times):
+        is_validating = self.counts.validations % 1
+        if not ((self.counts.steps_left or is_validating) and self.times):
             return None
         so_far = sum(each.seconds for each in self.parts if each.kind != "monitoring")
         return sum(each.seconds for each in self.parts_by_the_end) - so_far

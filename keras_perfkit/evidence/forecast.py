@@ -7,8 +7,8 @@ from collections.abc import Container
 
 from keras_perfkit.evidence import loaders
 from keras_perfkit.evidence.evidence import Evidence
-from keras_perfkit.evidence.validation import validation_shares
-from keras_perfkit.records.parts import FIRST_BATCH, IN_A_STEP, OF_THE_MODEL, PAUSE
+from keras_perfkit.evidence.validation import seconds_calling_between_fits, validation_shares
+from keras_perfkit.records.parts import CALL_BATCHES, FIRST_BATCH, IN_A_STEP, OF_THE_MODEL, PAUSE
 from keras_perfkit.records.traces import LayerCost
 
 # A layer at this share of the machine's matrix rate has nothing to gain from a compiler.
@@ -40,6 +40,10 @@ class Forecast:
         validation = self.seconds.pop("validation", 0.0)
         for name, share in validation_shares(evidence).items():
             self.seconds[f"validation {name}"] = share * validation
+        if not validation:  # Then what runs between a loop's calls stands in its place.
+            calls = seconds_calling_between_fits(evidence) * evidence.growth
+            self.seconds["validation calls"] = calls
+            self.seconds["validation ops"] = self.seconds.pop(CALL_BATCHES, 0.0) - calls
         self.layers = self._take_layers_out()
         self._scaled: set[str] = set()
         self._layers_at_first = sum(self.layers.values())
@@ -96,6 +100,11 @@ class Forecast:
             if re.search(kinds, layer.kind or "") and (only is None or layer.name in only):
                 self.layers[layer] *= factor
                 self._scaled.add(layer.name)
+
+    def use_kernel(self, kinds: str, factor: float, only: Container[str] | None = None) -> None:
+        """As `scale_layers`, for what serves float32 alone."""
+        if self.evidence.circumstances.computes_in_float32:
+            self.scale_layers(kinds, factor, only)
 
     def scale_all_ops(self, factor: float) -> None:
         """By what a kernel or a compiler would leave of them, too."""

@@ -8,6 +8,11 @@ from keras_perfkit.evidence.evidence import READY_FETCH_MS, Evidence
 # It records an event for each element.
 _PROFILERS_SHARE_OF_A_QUICK_PIPELINE = 1 / 3
 _MOST_WORKERS = 32
+# Half of the cores are usually second threads, so each is slower when all are busy. TensorFlow
+# has them so already, as it loads beside its steps.
+PACE_OF_BUSY_CORES = 0.65
+# A process is forked anew for each epoch.
+SECONDS_TO_START_A_WORKER = 0.05
 # Keras waits this long for a PyDataset's workers at the end of each epoch.
 _STOPPING_WORKERS_MS = 100.0
 # With workers it also stops prefetching, so a step waits while its batch passes into TensorFlow.
@@ -26,7 +31,12 @@ def background_ms(evidence: Evidence) -> float:
         return loader_ms + _CONVERTING_MS
     if not evidence.circumstances.is_tensorflow:
         return 0.0  # It runs between the steps, and hides behind none.
-    if not trace or kind == "arrays" or evidence.window_met_a_filling_cache:
+    if (
+        not trace
+        or kind == "arrays"
+        or evidence.window_met_a_filling_cache
+        or evidence.fills_a_cache
+    ):
         return 0.0
     hidden = trace.pipeline_ms
     if kind != "tf.data":

@@ -1,7 +1,7 @@
 """Divides the time of validation, which is not traced, by what a training step shows."""
 
 from keras_perfkit.evidence.evidence import USUAL_OVERHEAD_MS, Evidence
-from keras_perfkit.records.parts import seconds_in
+from keras_perfkit.records.parts import CALL_BATCHES, seconds_in
 
 # A call in validation has fewer ops to start than one in training.
 _CALL_OVER_TRAINING = 0.8
@@ -14,6 +14,14 @@ _STARTS = ("between epochs", "starting calls")
 def batch_ms(evidence: Evidence) -> float:
     seconds = seconds_in(evidence.parts, "validation")
     return 1000 * seconds / max(evidence.counts.validation_batches, 1)
+
+
+def seconds_calling_between_fits(evidence: Evidence) -> float:
+    """What the batches of `evaluate` and `predict` take whatever their size."""
+    overhead_ms = evidence.split.overhead_ms if evidence.split else USUAL_OVERHEAD_MS
+    batches = evidence.counts.inference_batches - evidence.counts.inferences
+    seconds = sum(each.seconds for each in evidence.parts if each.name == CALL_BATCHES)
+    return min(_CALL_OVER_TRAINING * overhead_ms * max(batches, 0) / 1000, seconds)
 
 
 def validation_shares(evidence: Evidence) -> dict[str, float]:

@@ -91,7 +91,7 @@ class Node:
     def attribute(self, name: str) -> Any:
         """A text, a list of integers or the number of a dtype."""
         default = next(a.default_value for a in _op_of(self._node).attr if a.name == name)
-        value = self._node.attr[name] if name in self._node.attr else default
+        value = self._node.attr.get(name, default)
         return value.s or value.type or list(value.list.i)
 
     def input_shape(self, place: int) -> Any:

@@ -19,7 +19,7 @@ from keras_perfkit.messages.notices import describe, warn
 # Whether XLA will compile the whole trace, or may compile none of it. None leaves it open.
 _uses_xla: contextvars.ContextVar[bool | None] = contextvars.ContextVar("uses_xla", default=None)
 # Taken for a length that a trace does not know.
-_GUESSED_LENGTH = 64
+GUESSED_LENGTH = 64
 
 
 class InXla(StepTransform):
@@ -112,7 +112,7 @@ class Kernel(StepTransform):
     def size_of(self, shape: Sequence[int | None]) -> int:
         """The likely number of elements, for a shape that begins with the batch."""
         rows, *others = shape
-        return (rows or self.workload.rows) * math.prod(n or _GUESSED_LENGTH for n in others)
+        return (rows or self.workload.rows) * math.prod(n or GUESSED_LENGTH for n in others)
 
 
 def is_traced_for_xla() -> bool:

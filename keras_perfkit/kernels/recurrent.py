@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_perfkit.internals.keras_models import all_layers, is_stock
 from keras_perfkit.kernels.kernel import (
+    GUESSED_LENGTH,
     Kernel,
     is_float32,
     may_write_gradient,
@@ -23,6 +24,7 @@ from keras_perfkit.system import cpu
 
 # The least that a time step saves, and what compiling the loop of one direction costs.
 _SECONDS_SAVED_IN_A_STEP, _SECONDS_TO_COMPILE = 1e-4, 0.6
+BATCHES_FOR_AN_UNKNOWN_LENGTH = _SECONDS_TO_COMPILE / (_SECONDS_SAVED_IN_A_STEP * GUESSED_LENGTH)
 _FEWEST_STEPS = 32
 _FEWEST_ROWS_IN_A_PART, _MOST_PARTS = 16, 4
 

@@ -28,22 +28,33 @@ class HookTimer(keras.callbacks.Callback):
     """Keeps running totals. `seconds` has them by the callback's class and its hook.
 
     Attributes:
+        validations: Those that have ended.
         seconds_after_validation: From its last hook to the epoch's, when its iterator is freed.
     """
 
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.seconds: dict[tuple[str, str], float] = defaultdict(float)
-        self.validation_seconds = 0.0
-        self.validation_warm_up_seconds = 0.0
-        self.validations = self.validation_batches = 0
-        self.seconds_after_validation = self._validating_since = 0.0
+        self.validations = self._batches_before = self.batches_of_this_validation = 0
+        self.seconds_after_validation = self._validating = self._warming_up = 0.0
+        self._validating_since: float | None = None
         self._validated_at: float | None = None
         self._observers = run.observers
-        self._batches = 0
         self._is_warm = run.goes_on and run.model.test_function is not None
         timed = (_Timed(callback, self.seconds) for callback in run.callbacks.callbacks)
         run.session.set(run.callbacks, callbacks=[*timed, self])
+
+    @property
+    def validation_seconds(self) -> float:
+        return self._validating + (self._running_seconds if self._is_warm else 0.0)
+
+    @property
+    def validation_warm_up_seconds(self) -> float:
+        return self._warming_up if self._is_warm else self._running_seconds
+
+    @property
+    def validation_batches(self) -> int:
+        return self._batches_before + self.batches_of_this_validation
 
     def acts_on_batch(self, batch: int) -> bool:
         """The first call of a validation is its warm-up, however many batches it holds."""
@@ -53,26 +64,31 @@ class HookTimer(keras.callbacks.Callback):
         self._validating_since = self._time_outside_hooks()
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._batches = batch + 1
+        if self._validating_since is None:
+            return  # It came late, on another thread.
+        self.batches_of_this_validation = batch + 1
         if not self._is_warm:
-            self._is_warm, now = True, self._time_outside_hooks()
-            self.validation_warm_up_seconds = now - self._validating_since
-            self._validating_since = now
+            self._is_warm, self._warming_up = True, self._running_seconds
+            self._validating_since = self._time_outside_hooks()
 
     def on_test_end(self, logs: Any = None) -> None:
-        self.validation_seconds += self._time_outside_hooks() - self._validating_since
+        self._validating += self._running_seconds
         self.validations += 1
-        self.validation_batches += self._batches
-        self._validated_at = self._time_outside_hooks() - self._observers.seconds
+        self._batches_before, self.batches_of_this_validation = self.validation_batches, 0
+        self._validating_since, self._validated_at = None, self._time_outside_hooks()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._validated_at is not None:
-            now = self._time_outside_hooks() - self._observers.seconds
-            self.seconds_after_validation += max(now - self._validated_at, 0)
+            self.seconds_after_validation += max(self._time_outside_hooks() - self._validated_at, 0)
         self._validated_at = None
 
+    @property
+    def _running_seconds(self) -> float:
+        since = self._validating_since
+        return 0.0 if since is None else max(self._time_outside_hooks() - since, 0)
+
     def _time_outside_hooks(self) -> float:
-        return perf_counter() - sum(self.seconds.values())
+        return perf_counter() - sum(self.seconds.values()) - self._observers.seconds
 
 
 class _Timed:
@@ -92,9 +108,11 @@ def _timing(callback: Any, hook: str, seconds: dict[Any, float], key: Any) -> Ca
 
     def timed(*args: Any, **kwargs: Any) -> None:
         started_at = perf_counter()
-        getattr(callback, hook)(*args, **kwargs)
-        # On JAX and PyTorch some hooks run on other threads, where they hold up no step.
-        if threading.get_ident() == fit_thread:
-            seconds[key] += perf_counter() - started_at
+        try:
+            getattr(callback, hook)(*args, **kwargs)
+        finally:
+            # On JAX and PyTorch some hooks run on other threads, where they hold up no step.
+            if threading.get_ident() == fit_thread:
+                seconds[key] += perf_counter() - started_at
 
     return timed

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from keras_perfkit.records.parts import FIRST_BATCH, PAUSE, WAITING, Part
+from keras_perfkit.records.parts import (
+    CALL_BATCHES,
+    CALL_STARTS,
+    FIRST_BATCH,
+    PAUSE,
+    UNFINISHED,
+    WAITING,
+    Part,
+)
 from keras_perfkit.records.timing import FEWEST_STEADY_STEPS, CallbackCost, Counts, SteadyTimes
 from keras_perfkit.system import cpu
 
@@ -14,7 +22,8 @@ Totals = Any
 
 _TIMED = (
     *("call", "gap", "validation", "validation warm-up", "monitoring", "paused"),
-    *("predicting", "between calls", "tracing again", "last pause"),
+    *("starting inferences", "running inferences", "between calls", "tracing again"),
+    *("last pause", "last wait", "last call"),
 )
 # A machine's speed drifts by this much, so a first epoch is no slower unless it is by more.
 _DRIFT = 1.25
@@ -61,7 +70,7 @@ class Ledger:
             loader_cpu_ms=1000 * period["loader cpu"] / loaded if loaded else 0.0,
         )
 
-    def counts(self, steps_left: int | None) -> Counts:
+    def counts(self, steps_left: int | None, validations_left: float) -> Counts:
         whole, loaded = self._whole, self._whole["validation loaded"]
         return Counts(
             steps=whole["steps"],
@@ -72,7 +81,9 @@ class Ledger:
             validations=whole["validations"],
             validation_batches=whole["validation batches"],
             validation_loader_ms=1000 * whole["validation loader"] / loaded if loaded else None,
+            validations_left=validations_left,
             inferences=whole["inferences"],
+            inference_batches=whole["inference batches"],
         )
 
     def parts(self) -> tuple[Part, ...]:
@@ -84,6 +95,7 @@ class Ledger:
             openings = 0.0
         set_apart = whole["warm-up call"] + whole["retracing call"] + profiler + openings
         compiling = whole["warm-up call"] - whole["warm-up fetch"] + whole["validation warm-up"]
+        compiling += 0 if whole["steps"] else whole["last call"]
         found = [
             *self._between_steps(openings),
             Part("compiling", compiling),
@@ -91,7 +103,10 @@ class Ledger:
             Part("retracing", whole["retracing call"] + whole["tracing again"]),
             Part("steps", whole["call"] + whole["gap"] - set_apart - first_epoch.seconds),
             *(Part("callback", whole[key], ".".join(filter(None, key))) for key in _hooks(whole)),
-            *(Part(kind, whole[kind]) for kind in ("validation", "predicting", "between calls")),
+            Part("validation", whole["validation"]),
+            *parts_between_calls(whole),
+            Part("input", whole["last wait"], UNFINISHED),
+            Part("rest", whole["last call"] if whole["steps"] else 0, UNFINISHED),
             # One random pause is no cause, so it has a kind that gives no verdict.
             *[Part("rest", whole["last pause"], PAUSE)] * (whole["calls"] == 1),
             Part("monitoring", whole["monitoring"] + profiler),
@@ -134,6 +149,15 @@ class Ledger:
         return float(
             max(period[f"{kind} call"] - period[f"{kind} steps"] * times.call_ms / 1000, 0)
         )
+
+
+def parts_between_calls(totals: Totals) -> tuple[Part, ...]:
+    parts = (
+        Part("predicting", totals["starting inferences"], CALL_STARTS),
+        Part("predicting", totals["running inferences"], CALL_BATCHES),
+        Part("between calls", totals["between calls"]),
+    )
+    return tuple(each for each in parts if each.seconds > 0)
 
 
 def _is_slight(excess: float, seconds: float) -> bool:

@@ -11,7 +11,11 @@ from typing import Any
 from keras_perfkit.engine.observer import Execution, Observer
 from keras_perfkit.engine.run import Run
 from keras_perfkit.engine.session import set_for_good
-from keras_perfkit.internals.keras_loops import validation_iterator
+from keras_perfkit.internals.keras_loops import (
+    fit_locals_of,
+    validation_batches,
+    validation_iterator,
+)
 from keras_perfkit.measure.call_watch import Inferences, inferences_so_far
 from keras_perfkit.measure.hook_timer import HookTimer
 from keras_perfkit.measure.ledger import Ledger, Totals
@@ -38,6 +42,18 @@ class _Call:
         self.run.seconds_paused += perf_counter() - started_at
         reset()
 
+    @property
+    def share_of_this_validation(self) -> float:
+        """All of it, while its length is not known."""
+        done = self.hooks.batches_of_this_validation
+        return done and done / max(validation_batches(self.run.model) or 0, done)
+
+    def unfinished(self) -> Totals:
+        """The step in which an error came."""
+        now, calling, fetching = perf_counter(), self.run.calling_since, self.run.fetching_since
+        waiting = now - fetching if fetching else 0.0
+        return {"last wait": waiting, "last call": max(now - (calling or now) - waiting, 0)}
+
     def totals(self) -> Totals:
         hooks, loader, validation_loader = self.hooks, self._loader, self.validation_loader
         freeing = hooks.seconds_after_validation if runs_on_tensorflow() else 0.0
@@ -51,7 +67,7 @@ class _Call:
             "loaded": loader.batches,
             "validation": hooks.validation_seconds,
             warm_up: hooks.validation_warm_up_seconds,
-            "validations": hooks.validations,
+            "validations": hooks.validations + self.share_of_this_validation,
             "validation batches": hooks.validation_batches,
             "validation loader": validation_loader.seconds if validation_loader else 0,
             "validation loaded": validation_loader.batches if validation_loader else 0,
@@ -75,20 +91,15 @@ class Timekeeper(Observer):
         self._model: Callable[[], object] = lambda: None
         self._in_hooks = self._charged_until = 0.0
         self._inferences = Inferences()
-        self._epoch = self._steps_before_epoch = 0
+        self._epoch = self._steps_before_epoch = self._validations_before_epoch = 0
         self._epoch_is_new = True
         self._at_first_epoch: Totals | None = None
         self._at_second_epoch: Totals | None = None
 
     def begin_call(self, run: Run, called_at: float) -> None:
         if self._sums["calls"]:
-            now, before = inferences_so_far(), self._inferences
             gap = max(called_at - self._charged_until, 0)
-            predicting = min(max(now.seconds - before.seconds, 0), gap)
-            tracing = min(max(now.first_seconds - before.first_seconds, 0), gap - predicting)
-            self._sums.update({"inferences": max(now.calls - before.calls, 0), "wall": gap})
-            self._sums.update({"predicting": predicting, "tracing again": tracing})
-            self._sums["between calls"] += gap - predicting - tracing
+            self._sums.update(inferences_so_far().since(self._inferences).within(gap), wall=gap)
         self._sums["models"] += self._model() is not run.model
         self._model = weakref.ref(run.model)
         self._sums["calls"] += 1
@@ -114,8 +125,21 @@ class Timekeeper(Observer):
         epochs = call.run.callbacks.params["epochs"] - self._epoch
         return int(max(epochs * epoch_steps - (self._sums["steps"] - self._steps_before_epoch), 0))
 
+    def validations_left(self) -> float:
+        if not (call := self._call):
+            return 0
+        given = fit_locals_of(call.run.model).get("validation_freq", 1)
+        first = self._epoch + 1 + (call.hooks.validations > self._validations_before_epoch)
+        epochs = range(first, call.run.callbacks.params["epochs"] + 1)
+        if isinstance(given, int):
+            count = len(epochs[-first % given :: given])
+        else:
+            count = sum(each in epochs for each in set(given))
+        return max(count - call.share_of_this_validation, 0)
+
     def epoch_begins(self, epoch: int) -> None:
         self._epoch, self._steps_before_epoch = epoch, self._sums["steps"]
+        self._validations_before_epoch = self._call.hooks.validations if self._call else 0
         self._sums["epochs"] += 1
         if self._sums["epochs"] == 1:
             self._at_first_epoch = self._totals()
@@ -157,6 +181,8 @@ class Timekeeper(Observer):
         self._in_hooks += in_hooks
 
     def fit_ended(self, error: BaseException | None) -> None:
+        if error is not None and self._call:
+            self._sums.update(self._call.unfinished())
         self._sums, self._call = self._totals(), None
         self._charged_until = perf_counter()
 

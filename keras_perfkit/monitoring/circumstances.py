@@ -1,14 +1,12 @@
 """Reads from a running `fit` what a diagnosis must know of its set-up."""
 
 import dataclasses
-import inspect
 
 import keras
 
 from keras_perfkit import backends
 from keras_perfkit.auditing.data_rules import draws_anew
 from keras_perfkit.auditing.model_rules import runs_eagerly
-from keras_perfkit.auditing.step_rules import names_in
 from keras_perfkit.data.stages import stages_of
 from keras_perfkit.engine.batch_demands import demands_of
 from keras_perfkit.engine.run import Run
@@ -16,24 +14,15 @@ from keras_perfkit.engine.session import sessions_of
 from keras_perfkit.evidence.circumstances import Circumstances
 from keras_perfkit.internals.keras_hub_tasks import has_a_preprocessor
 from keras_perfkit.internals.keras_loops import array_batch_size
-from keras_perfkit.internals.keras_models import is_stock
+from keras_perfkit.internals.keras_models import all_layers
 from keras_perfkit.internals.tf_runtime import onednn_is_on
 from keras_perfkit.messages.checks import runs_on_tensorflow
 from keras_perfkit.monitoring import pipelines
+from keras_perfkit.monitoring.steering import steering_callbacks
 from keras_perfkit.records.findings import Findings
 from keras_perfkit.remembering.prospects import may_have_a_frozen_part
 from keras_perfkit.speedups import ACCELERATE, catalog, settings_in_force
 from keras_perfkit.system import cpu
-
-_STEERING = (
-    *("EarlyStopping", "LearningRateScheduler", "ReduceLROnPlateau"),
-    *("SwapEMAWeights", "TerminateOnNaN"),
-)
-# A callback of the user's whose code has none of these is taken to only watch.
-_STEERING_NAMES = {
-    *("learning_rate", "lr", "stop_training", "trainable", "compile", "fit", "train_on_batch"),
-    *("assign", "assign_add", "assign_sub", "set_value", "set_weights", "load_weights"),
-}
 
 
 def circumstances_of(run: Run, findings: Findings | None) -> Circumstances:
@@ -44,21 +33,28 @@ def circumstances_of(run: Run, findings: Findings | None) -> Circumstances:
     on_offer = frozenset(each.id for each in unused if not each.why_not(model))
     may_remember = "remembered_features" in on_offer and not any(map(draws_anew, stages))
     workers = pipelines.workers_of(run.data)
+    layers = (each for each in all_layers(model) if not isinstance(each, keras.Model))
+    dtypes = [each.compute_dtype for each in layers if each.weights]
+    caches = [each for each in stages if each.kind == "cache"]
+    remembered = pipelines.remembered_maps(stages)
     after_a_cache = (each.where for each in stages if each.kind in pipelines.AFTER_A_CACHE)
     found = Circumstances(
         backend=backend.title,
         data_kind=pipelines.kind_of(run.data),
-        has_cache=any(stage.kind == "cache" for stage in stages),
+        has_cache=bool(caches),
+        loads_before_a_cache=any(pipelines.loads(each.upstream()) for each in caches),
+        maps_after_a_cache=any(s.ops for each in caches for s in each.downstream()),
         may_cache=pipelines.would_gain_from_a_cache(stages),
         cache_goes_before=next(after_a_cache, None),
         may_add_workers=workers == 0,
         may_keep_workers=bool(workers) and not getattr(run.data, "persistent_workers", True),
         pipeline_calls_python=any(each.calls_python for each in stages),
         has_a_preprocessor=has_a_preprocessor(model),
-        has_a_costly_map=pipelines.has_a_costly_map(stages),
-        lookups_in_a_step=pipelines.lookups_in_a_step(stages),
+        has_a_costly_map=bool(remembered),
+        lookups_in_a_step=pipelines.lookups_in_a_step(remembered),
         samples=pipelines.samples_to_draw_from(stages),
         variables=len(model.trainable_variables),
+        computes_in_float32=2 * dtypes.count("float32") >= len(dtypes),
         has_a_frozen_part=may_remember and may_have_a_frozen_part(model, "train"),
         batch_size=array_batch_size(run.epoch_iterator) or pipelines.last_batch_size(stages),
         is_accelerated=ACCELERATE in sessions_of(model),
@@ -71,7 +67,7 @@ def circumstances_of(run: Run, findings: Findings | None) -> Circumstances:
         has_gpu=bool(backend.gpu_names()),
         cores=cpu.usable_cores(),
         findings=tuple(findings or ()),
-        steering_callbacks=tuple(type(c).__name__ for c in run.plain_callbacks if _steers(c)),
+        steering_callbacks=steering_callbacks(run.plain_callbacks, model),
         batch_callbacks=demands.acting,
         unknown_callbacks=demands.unknown,
         steps_between_callbacks=demands.steps_between,
@@ -101,13 +97,3 @@ def _with_tensorflows(found: Circumstances, run: Run) -> Circumstances:
         may_repeat_steps="fuse_steps" in found.on_offer and not run.transforms,
         shapes_may_vary=shapes_may_vary(run.batch_spec),
     )
-
-
-def _steers(callback: keras.callbacks.Callback) -> bool:
-    classes = type(callback).__mro__
-    if any(each.__name__ in _STEERING and is_stock(each) for each in classes):
-        return True
-    members = [value for owner in (callback, *classes) for value in vars(owner).values()]
-    functions = (each for each in members if inspect.isfunction(each) or inspect.ismethod(each))
-    names = (name for each in functions if not is_stock(each) for name in names_in(each.__code__))
-    return not _STEERING_NAMES.isdisjoint(names)

@@ -38,7 +38,7 @@ class _Loop:
     inference_watch: CallWatch | None
 
 
-_loops: dict[object, _Loop] = {}
+_loops: dict[tuple[object, ...], _Loop] = {}
 
 
 class CallSite:
@@ -84,6 +84,10 @@ class CallSite:
         )
         if len(_loops) > _MOST_LOOPS:
             _loops.pop(next(iter(_loops))).reporter.conclude()
+
+
+def has_a_loop_of_fits(log_dir: str) -> bool:
+    return any(key[0] == log_dir and loop.inference_watch for key, loop in _loops.items())
 
 
 @atexit.register

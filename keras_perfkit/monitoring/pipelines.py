@@ -1,7 +1,7 @@
 """What advice must know of the data that a `fit` trains or validates on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -37,18 +37,17 @@ def workers_of(data: Any) -> int | None:
     return int(data.num_workers) if is_indexed else None
 
 
+def loads(stages: Iterable[Stage]) -> bool:
+    return any(each.kind not in _ONLY_REARRANGING for each in stages)
+
+
 def would_gain_from_a_cache(stages: list[Stage]) -> bool:
-    is_in_memory = bool(stages) and all(stage.kind in _ONLY_REARRANGING for stage in stages)
+    is_in_memory = bool(stages) and not loads(stages)
     return not is_in_memory and not any(s.kind == "cache" or _defies_a_cache(s) for s in stages)
 
 
-def has_a_costly_map(stages: list[Stage]) -> bool:
-    return bool(_remembered_maps(stages))
-
-
-def lookups_in_a_step(stages: list[Stage]) -> int:
+def lookups_in_a_step(maps: list[Stage]) -> int:
     """Of the results that `accelerate` would remember. Samples in memory or files get a table."""
-    maps = _remembered_maps(stages)
     if not (maps and any(each.reads_records for each in maps[-1].upstream())):
         return 0
     return math.prod(each.batch_sizes[0] for each in maps[-1].downstream() if each.kind == "batch")
@@ -71,7 +70,7 @@ def last_batch_size(stages: list[Stage]) -> int | None:
     return next((each.batch_sizes[0] for each in reversed(stages) if each.batch_sizes), None)
 
 
-def _remembered_maps(stages: list[Stage]) -> list[Stage]:
+def remembered_maps(stages: list[Stage]) -> list[Stage]:
     if not (stages and runs_on_tensorflow()):
         return []
     from keras_perfkit.repairing.repair import is_worth_remembering

@@ -66,13 +66,12 @@ class Reporter(Observer):
 
     def execution_ended(self, execution: Execution) -> None:
         self._steps = execution.steps.stop
-        if not self._is_due() and self._watch.trace is self._drafted_trace:
-            return
-        assert self._run
-        self._look()
-        draft = self._publish(is_final=False)
-        if self._prints and self._calls == 1:
-            self._early.consider(draft, self._run, self._saved_in)
+        if self._is_due() or self._watch.trace is not self._drafted_trace:
+            self._draft()
+
+    def validation_goes_on(self) -> None:
+        if self._is_due():
+            self._draft()
 
     def fit_ended(self, error: BaseException | None) -> None:
         assert self._run
@@ -107,6 +106,13 @@ class Reporter(Observer):
             is_wanted = is_due and self.folder.path.is_dir()
             if is_wanted and (report := self.report):
                 self._print(report)
+
+    def _draft(self) -> None:
+        assert self._run
+        self._look()
+        draft = self._publish(is_final=False)
+        if self._prints and self._calls == 1 and not self._watch.is_in_doubt:
+            self._early.consider(draft, self._run, self._saved_in)
 
     def _is_due(self) -> bool:
         return perf_counter() >= self._draft_due

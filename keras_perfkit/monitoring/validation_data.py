@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from keras_perfkit.auditing.step_rules import names_in
 from keras_perfkit.data.stages import stages_of
 from keras_perfkit.evidence.circumstances import Validation
 from keras_perfkit.internals.keras_loops import KERAS_BATCH_SIZE, fit_locals_of
@@ -12,6 +13,7 @@ from keras_perfkit.internals.keras_models import (
     all_layers,
     compile_arguments,
     is_stock,
+    mask_of,
     symbolic_graph,
 )
 from keras_perfkit.monitoring import pipelines
@@ -39,7 +41,7 @@ def validation_of(model: keras.Model) -> Validation | None:
         may_grow=is_whole and can_join and _treats_samples_alone(model),
         may_cache=is_whole and is_finite and may_cache,
         may_differ=kind != "tf.data" or any(each.calls_python for each in stages),
-        has_a_costly_map=pipelines.has_a_costly_map(stages),
+        has_a_costly_map=bool(pipelines.remembered_maps(stages)),
         is_every_epoch=names["validation_freq"] == 1,
     )
 
@@ -61,7 +63,24 @@ def _treats_samples_alone(model: keras.Model) -> bool:
         and all(map(_is_a_mean_over_samples, measures))
         and all(is_stock(getattr(model, name)) for name in _METHODS_THAT_SEE_A_BATCH)
         and not has_a_fixed_batch
-        and not any(getattr(each, "activity_regularizer", None) for each in all_layers(model))
+        and not any(map(_may_add_a_loss, all_layers(model)))
+        and not _may_mask_its_outputs(model)
+    )
+
+
+def _may_add_a_loss(layer: keras.Layer) -> bool:
+    code = getattr(type(layer).call, "__code__", None)
+    adds_one = code is not None and not is_stock(layer) and "add_loss" in names_in(code)
+    return adds_one or bool(getattr(layer, "activity_regularizer", None))
+
+
+def _may_mask_its_outputs(model: keras.Model) -> bool:
+    """A masked loss is a mean over what each batch has left, so its batches count unequally."""
+    if graph := symbolic_graph(model):
+        return any(mask_of(each) is not None for each in graph.outputs)
+    return any(
+        getattr(each, "mask_zero", False) or isinstance(each, keras.layers.Masking)
+        for each in all_layers(model)
     )
 
 
@@ -71,5 +90,6 @@ def _is_a_mean_over_samples(measure: Any) -> bool:
     name = str(getattr(measure, "name", measure)).lower()
     function = getattr(measure, "_fn", None) or getattr(measure, "fn", None) or measure
     is_known = isinstance(measure, str) or (is_stock(measure) and is_stock(function))
-    is_summed = getattr(measure, "reduction", None) in ("sum", "none")
-    return is_known and not is_summed and not re.search("dice|tversky|circle", name)
+    is_summed = getattr(measure, "reduction", None) in ("sum", "none", "mean_with_sample_weight")
+    masks = getattr(measure, "_fn_kwargs", {}).get("ignore_class") is not None
+    return is_known and not (is_summed or masks) and not re.search("dice|tversky|circle", name)

@@ -54,6 +54,11 @@ class Watch:
     def trace(self) -> TraceSummary | None:
         return next(reversed(self._traces), None)
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Only the second epoch tells whether the wait is for stages before a cache or after."""
+        return self._circumstances.maps_after_a_cache and self.evidence().fills_a_cache
+
     def observe(self, run: Run, called_at: float) -> None:
         self.timekeeper.begin_call(run, called_at)
         # The clocks come before the tracer, to see the profiler still running on its last step.
@@ -99,7 +104,7 @@ class Watch:
             circumstances=self._circumstances,
             times=ledger.steady_times,
             clocked=ledger.parts(),
-            counts=ledger.counts(self.timekeeper.steps_left()),
+            counts=ledger.counts(self.timekeeper.steps_left(), self.timekeeper.validations_left()),
             retracing=self._batches.retracing(),
             trace=self.trace,
             error=self.error,

@@ -46,7 +46,7 @@ class ReportContent:
         timeline: Step time and memory over the run, in up to 400 stretches.
         worker: Which of several workers this was; None for a single process.
         parts: Where the time went, from the call of `fit` to its return.
-        calls: The calls of `fit`, if the report is of a loop of them.
+        calls: Those of `fit`, or else of `predict`, if the report is of a loop.
         seconds_left: In a draft, the time that the remaining epochs are expected to take.
         matrix_flops_per_second: This machine's rate on a large matrix product, if it was measured.
     """

@@ -75,6 +75,8 @@ class Counts:
 
     Attributes:
         steps_left: The most that are to come. None if the length of an epoch is not known yet.
+        validations: With a share for one that is running.
+        validations_left: None where they keep pace with the steps.
         inferences: Calls of `predict` and `evaluate` between the calls of `fit`.
         models: How often a call had another model than the one before it, the first included.
         validation_loader_ms: As `SteadyTimes.loader_ms`, for a batch of validation.
@@ -84,10 +86,12 @@ class Counts:
     epochs: int
     calls: int = 1
     steps_left: int | None = 0
-    validations: int = 0
+    validations: float = 0
+    validations_left: float | None = None
     validation_batches: int = 0
     validation_loader_ms: float | None = None
     inferences: int = 0
+    inference_batches: int = 0
     models: int = 1
 
 

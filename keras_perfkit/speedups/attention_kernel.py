@@ -18,4 +18,4 @@ class FastAttention(KernelSpeedup):
         kinds = "Attention|EinsumDense|Softmax"
         share = sum(each.share for each in forecast.layers if re.search(kinds, each.kind or ""))
         in_einsums = min(forecast.share_of_ops("Einsum") / (share or 1), 1)
-        forecast.scale_layers(kinds, 0.7 - 0.3 * in_einsums)
+        forecast.use_kernel(kinds, 0.7 - 0.3 * in_einsums)

@@ -12,5 +12,5 @@ class FastAugmentation(KernelSpeedup):
     lacking = "it has no layer that flips or warps images"
 
     def estimate(self, forecast: Forecast) -> None:
-        forecast.scale_layers("|".join(self.layers), 0.25)
+        forecast.use_kernel("|".join(self.layers), 0.25)
         forecast.seconds["compiling"] += 0.25 * forecast.count_layers("|".join(self.layers))

@@ -15,8 +15,8 @@ class FastConvolutions(KernelSpeedup):
         setup = forecast.evidence.circumstances
         if not setup.has_gpu:
             grouped = {each.where for each in setup.findings if each.rule == "grouped-convolution"}
-            forecast.scale_layers("Conv", 0.04, grouped)
+            forecast.use_kernel("Conv", 0.04, grouped)
             if grouped:  # Keras has XLA compile each of them.
                 forecast.scale(0.5, "compiling")
             if "single-image" in setup.rules_broken:
-                forecast.scale_layers("^Conv[12]D$", 0.02)
+                forecast.use_kernel("^Conv[12]D$", 0.02)

@@ -12,4 +12,4 @@ class FewerPasses(KernelSpeedup):
     lacking = "it has no dropout, and no layer or group normalization"
 
     def estimate(self, forecast: Forecast) -> None:
-        forecast.scale_layers("|".join(self.layers), 0.6)
+        forecast.use_kernel("|".join(self.layers), 0.6)

@@ -25,8 +25,8 @@ class OneDnn(ProcessSetting):
 
     def estimate(self, forecast: Forecast) -> None:
         if not forecast.evidence.circumstances.uses_onednn:
-            forecast.scale_layers("Conv(?!3D)|Pooling2D", 0.6)
-            forecast.scale_layers("(Conv|Pooling)3D", 0.15)  # Eigen's gradients are very slow.
+            forecast.use_kernel("Conv(?!3D)|Pooling2D", 0.6)
+            forecast.use_kernel("(Conv|Pooling)3D", 0.15)  # Eigen's gradients are very slow.
 
     def settings_to_try(self, model: keras.Model) -> list[bool]:
         """`accelerate` turns it on where it can, unless the user has chosen."""

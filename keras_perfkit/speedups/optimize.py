@@ -76,7 +76,6 @@ class _StandIns(StepTransform):
 
 class Optimize(Speedup):
     summary = "Run batch norm on TensorFlow's fused kernel."
-    needs_tensorflow = False
     serves_inference = True
 
     def why_not(self, model: keras.Model) -> str | None:
@@ -86,7 +85,7 @@ class Optimize(Speedup):
 
     def estimate(self, forecast: Forecast) -> None:
         if not forecast.share_of_ops("FusedBatchNorm"):
-            forecast.scale_layers("BatchNormalization", 0.3)
+            forecast.use_kernel("BatchNormalization", 0.3)
 
     def code(self, setting: bool) -> str:
         return "kp.optimize(model)"

@@ -21,7 +21,7 @@ from keras_perfkit.internals.keras_loops import (
 )
 from keras_perfkit.internals.keras_models import runs_under_a_strategy
 from keras_perfkit.messages.checks import runs_on_tensorflow
-from keras_perfkit.records.parts import FIRST_BATCH
+from keras_perfkit.records.parts import CALL_STARTS, FIRST_BATCH
 
 # Starting the thread on which Keras calls batch hooks takes longer than this many calls of them.
 _FEW_BATCHES = 4
@@ -31,19 +31,18 @@ _FREEING = 0.06
 
 class ShortCalls(Speedup):
     summary = "Feed small arrays without building a tf.data pipeline."
-    needs_tensorflow = False
     serves_inference = True
 
     def estimate(self, forecast: Forecast) -> None:
         seconds, calls = forecast.seconds, forecast.evidence.counts.calls
         # The clocks put two things between calls: the first gap's `predict`, and freeing pipelines.
-        unseen = seconds["predicting"] / max(calls - 2, 1)
+        unseen = seconds[CALL_STARTS] / max(calls - 2, 1) if calls else 0.0
         if forecast.evidence.circumstances.data_kind == "arrays":
             unseen += _FREEING * (seconds["starting calls"] + seconds["validation starts"])
             starts = ("starting calls", "between epochs", FIRST_BATCH, "validation starts")
             forecast.scale(0.04, *starts)
         seconds["between calls"] -= min(unseen, seconds["between calls"])
-        forecast.scale(0.02, "predicting")
+        forecast.scale(0.02, CALL_STARTS)
 
     def apply(self, session: Session, setting: bool) -> None:
         intercept(session, "predict", single_batch.predict)

@@ -87,6 +87,19 @@ def test_monitoring_counts_exactly_and_changes_nothing(per_call, tmp_path):
     assert report.layers
 
 
+def test_a_loader_that_hangs_and_raises_is_charged_for_it(tmp_path):
+    def batches():
+        yield from [(X[:4], Y[:4])] * 30
+        time.sleep(1)
+        raise OSError("timed out")
+
+    monitor = kp.callbacks.PerfMonitor(tmp_path, verbose=False)
+    with pytest.raises(OSError, match="timed out"):
+        fit(mlp(), monitor, data=batches(), shuffle=False)
+    seconds = {each.label: each.seconds for each in monitor.report.parts}
+    assert seconds["input: the unfinished step"] >= 0.5
+
+
 def test_a_generator_of_unknown_length_is_counted():
     speed = kp.callbacks.Throughput()
     fit(mlp(), speed, data=(Batches()[index] for index in range(40)))

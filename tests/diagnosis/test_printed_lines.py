@@ -25,6 +25,7 @@ from keras_perfkit.diagnosis.verdict import diagnose
 from keras_perfkit.evidence.circumstances import Validation
 from keras_perfkit.records.diagnosis import Advice
 from keras_perfkit.records.findings import Finding
+from keras_perfkit.records.parts import CALL_BATCHES
 
 EPOCHS = 3
 
@@ -87,7 +88,11 @@ def cases():
     yield with_retracing(evidence(), 100, shapes=())
     yield changed(with_retracing(evidence(), 100, shapes=()), "counts", models=100)
     yield with_part(evidence(backend="JAX"), "compiling", 100)
-    yield with_part(evidence(data_kind="arrays"), "starting calls", 100)
+    loop = changed(evidence(data_kind="arrays"), "counts", calls=1000, inferences=1000)
+    yield with_part(loop, "starting calls", 100)
+    for kind in ("arrays", "tf.data"):
+        loop = changed(evidence(data_kind=kind), "counts", calls=9, inference_batches=900)
+        yield with_part(loop, "predicting", 100, CALL_BATCHES)
 
 
 def lines():

@@ -18,7 +18,7 @@ from keras_perfkit.diagnosis.rehearsal_plan import plan_rehearsal
 from keras_perfkit.diagnosis.verdict import diagnose
 from keras_perfkit.evidence.circumstances import Validation
 from keras_perfkit.records.findings import Finding
-from keras_perfkit.records.parts import FIRST_BATCH, PAUSE, WAITING
+from keras_perfkit.records.parts import CALL_STARTS, FIRST_BATCH, PAUSE, WAITING
 from keras_perfkit.records.traces import LayerCost, OpCost
 
 ONE_WORKER = {"data_kind": "PyDataset", "may_add_workers": True}
@@ -106,6 +106,14 @@ def test_a_long_start_is_the_verdict_of_a_finished_run_with_few_steps():
     assert after(11).verdict == "startup-bound"
     assert "too few steps to tell what would limit a longer run" in after(11).reason
     assert (after(2).verdict, after(11, steps_left=None).verdict) == ("inconclusive",) * 2
+
+
+def test_no_gain_is_promised_of_kernels_that_do_not_serve_the_dtype():
+    gains = [
+        diagnose(evidence(on_offer={"optimize"}, computes_in_float32=each)).headroom
+        for each in (True, False)
+    ]
+    assert (gains[0] > 1.3, gains[1]) == (True, 1)
 
 
 def test_a_running_fit_is_judged_as_it_will_be_at_its_end():
@@ -199,7 +207,7 @@ def test_large_ops_are_promised_nothing_from_xla():
 def test_a_loop_is_spared_the_predictions_of_its_first_gap_but_not_its_own_work():
     def seconds_after(between):
         found = changed(evidence(on_offer={"short_calls"}), "counts", calls=12)
-        found = with_part(with_part(found, "predicting", 50), "between calls", between)
+        found = with_part(with_part(found, "predicting", 50, CALL_STARTS), "between calls", between)
         return (11 + 50 + between) / diagnose(found).headroom
 
     assert seconds_after(5) == pytest.approx(seconds_after(0))

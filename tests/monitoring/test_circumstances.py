@@ -36,12 +36,56 @@ def batch_maximum(y_true, y_pred):
         ({"metrics": [batch_maximum]}, {}, False),
         ({"loss": "dice"}, {}, False),
         ({"loss": keras.losses.MeanSquaredError(reduction="sum")}, {}, False),
+        ({"loss": keras.losses.MeanSquaredError(reduction="mean_with_sample_weight")}, {}, False),
+        ({"loss": keras.losses.SparseCategoricalCrossentropy(ignore_class=0)}, {}, False),
         ({}, {"validation_data": Batches(8)}, False),
     ],
 )
 def test_validation_batches_grow_only_if_the_logs_stay(compiled, options, may_grow):
     options = {"validation_data": arrays(8), **options}
     assert read(validation_of, tiny_model(**compiled), **options).may_grow == may_grow
+
+
+class Penalty(keras.layers.Layer):
+    def call(self, x):
+        self.add_loss(keras.ops.sum(x))
+        return x
+
+
+@pytest.mark.parametrize(
+    ("last", "may_grow"),
+    [
+        (lambda: [keras.layers.Dense(1)], False),
+        (lambda: [keras.layers.GlobalAveragePooling1D()], True),
+        (lambda: [keras.layers.GlobalAveragePooling1D(), Penalty()], False),
+    ],
+)
+def test_a_masked_or_an_added_loss_depends_on_the_batches(last, may_grow):
+    tokens = [keras.Input((3,)), keras.layers.Embedding(9, 1, mask_zero=True)]
+    model = keras.Sequential([*tokens, *last()])
+    model.compile("sgd", "mse")
+    assert read(validation_of, model, validation_data=arrays(8)).may_grow == may_grow
+
+
+@pytest.mark.parametrize(("monitor", "names"), [("val_f1", ["F1"]), ("val_mae", []), ("loss", [])])
+def test_a_callback_steers_if_another_goes_by_the_log_that_it_writes(monitor, names):
+    class F1(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            logs["val_f1"] = 1.0
+
+    model = tiny_model(metrics=["mae"])
+    stopping = keras.callbacks.EarlyStopping(monitor, mode="max")
+    fit(model, dataset(4))
+    setup = read(lambda model: circumstances_of(fit_of(model), None), model, F1(), stopping)
+    assert setup.steering_callbacks == (*names, "EarlyStopping")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_type_of_the_layers_is_read(dtype):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, dtype=dtype)])
+    model.compile("sgd", "mse")
+    setup = read(lambda model: circumstances_of(fit_of(model), None), model)
+    assert setup.computes_in_float32 == (dtype == "float32")
 
 
 def test_a_subclass_may_use_the_name_inputs():

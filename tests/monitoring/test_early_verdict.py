@@ -3,7 +3,7 @@ from pathlib import Path
 
 import keras
 import pytest
-from support import dataset, tiny_model
+from support import dataset, slow_dataset, tiny_model
 
 import keras_perfkit as kp
 from keras_perfkit.monitoring import early_verdict, reporter
@@ -56,3 +56,49 @@ def test_a_long_fit_says_its_verdict_once_and_keeps_the_page(epochs, notices, tm
         assert any(line.startswith("tiny: callback-bound") for line in on_screen(early))
         # Backspaces before the bar's first new line would eat the notice in a notebook.
         assert "\b" not in later[: later.index("/100")]
+
+
+class Drafted(keras.callbacks.Callback):
+    """Keeps what is on disk at one call of a hook, and ends the `fit` there."""
+
+    def __init__(self, monitor, hook, batch):
+        super().__init__()
+
+        def look(index, logs=None):
+            if index == batch:
+                raise InterruptedError(kp.Report.load(monitor.run_dir))
+
+        setattr(self, hook, look)
+
+
+def draft_of(folder, data, hook, batch, **options):
+    monitor = kp.callbacks.PerfMonitor(folder)
+    with pytest.raises(InterruptedError) as raised:
+        callbacks = [Drafted(monitor, hook, batch), monitor]
+        tiny_model().fit(data, callbacks=callbacks, verbose=0, **options)
+    return raised.value.args[0]
+
+
+@pytest.mark.parametrize(("frequency", "validations"), [(1, 100), ([1, 50, 200], 2)])
+def test_a_long_first_validation_is_judged_while_it_runs(frequency, validations, tmp_path, capsys):
+    options = {"validation_data": slow_dataset(0.03, 4000), "validation_freq": frequency}
+    draft = draft_of(tmp_path, dataset(160), "on_test_batch_begin", 60, epochs=100, **options)
+    assert (draft.verdict, draft.is_final) == ("validation-bound", False)
+    assert 0.027 * (1000 * validations - 60) <= draft.seconds_left <= 0.3 * 1000 * validations
+    assert "validation-bound" in capsys.readouterr().out.partition("Kept in")[0]
+
+
+def test_the_wait_for_a_filling_cache_is_expected_in_one_epoch(tmp_path):
+    def seconds_of_waiting(data):
+        draft = draft_of(tmp_path, data, "on_train_batch_begin", 60, epochs=20)
+        return draft.seconds_left, "A cache is filling" in draft.reason
+
+    loaded = slow_dataset(0.03, 400)
+    (cached, is_said), (plain, is_said_too) = map(seconds_of_waiting, (loaded.cache(), loaded))
+    assert (cached < 0.03 * 1900 <= plain, is_said, is_said_too) == (True, True, False)
+
+
+def test_no_verdict_is_printed_while_the_wait_may_be_on_either_side_of_a_cache(tmp_path, capsys):
+    data = slow_dataset(0.03, 40_000).cache().map(lambda x, y: (2 * x, y))
+    draft_of(tmp_path, data, "on_train_batch_begin", 60, epochs=20)
+    assert "Kept in" not in capsys.readouterr().out

@@ -8,12 +8,30 @@ import weakref
 import keras
 import numpy as np
 import pytest
-from support import RaiseAt, arrays, dataset, fit, our_warnings, run_python, tiny_model
+from support import (
+    RaiseAt,
+    arrays,
+    dataset,
+    fit,
+    our_warnings,
+    run_python,
+    slow_dataset,
+    tiny_model,
+)
 
 import keras_perfkit as kp
 from keras_perfkit.callbacks import MemoryLogger, PerfMonitor
+from keras_perfkit.monitoring import loops, prediction_loops
 
 MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_loops():
+    """One of them would have `predict` timed from the first call on."""
+    loops._loops.clear()
+    prediction_loops._loops.clear()
+    gc.collect()
 
 
 def folders(log_dir):
@@ -31,7 +49,7 @@ def test_a_loop_has_one_folder_one_verdict_and_no_warning(tmp_path, capsys):
     report, printed = monitor.report, capsys.readouterr().out
     assert (folders(tmp_path), warned) == (1, [])
     assert (report.verdict, report.calls, report.throughput.steps) == ("short-calls", 20, 20)
-    assert "`predict` or `evaluate` 18" in report.reason
+    assert "20 calls of `fit`, and at least 18 of the others" in report.reason
     assert "kp.accelerate()" in report.advice[0].code
     seconds = {each.kind: each.seconds for each in report.parts}
     assert (seconds["between calls"] >= 0.19, seconds["predicting"] > 0) == (True, True)
@@ -55,6 +73,43 @@ def test_whole_epochs_join_only_one_at_a_time_and_if_nothing_changes(options, ex
     for call in range(2):
         model.fit(*arrays(), verbose=0, callbacks=[monitor], **options(call))
     assert folders(tmp_path) == expected
+
+
+def test_the_work_of_an_evaluate_between_calls_is_not_their_start(tmp_path):
+    model, monitor = tiny_model(), PerfMonitor(tmp_path, verbose=False)
+    for _ in range(8):
+        fit(model, dataset(16), monitor)
+        model.evaluate(slow_dataset(0.03), verbose=0)
+    report = monitor.report
+    seconds = {each.label: each.seconds for each in report.parts}
+    assert seconds["predicting: its batches"] >= 6 * 15 * 0.03
+    assert (report.verdict, "ran 120 batches" in report.reason) == ("validation-bound", True)
+    assert not any("train_on_batch" in each.code for each in report.advice)
+
+
+def test_a_loop_of_predict_alone_is_judged(tmp_path, capsys):
+    model, (x, _) = tiny_model(), arrays(1)
+    for call in range(14):
+        monitor = PerfMonitor(tmp_path)
+        outputs = model.predict(x, verbose=0, callbacks=[monitor])
+        assert (monitor.report is None) == (call < 9)
+    report = monitor.report
+    assert (report.verdict, report.calls, folders(tmp_path)) == ("short-calls", 12, 1)
+    assert [each.code.split("(")[0] for each in report.advice] == [
+        "kp.accelerate",
+        "outputs = model.predict_on_batch",
+    ]
+    assert kp.Report.load(monitor.run_dir) == report
+    assert capsys.readouterr().out.count("short-calls") == 1
+    np.testing.assert_array_equal(outputs, model.predict(x, verbose=0))
+
+
+def test_a_predict_in_a_loop_of_fits_has_no_report_of_its_own(tmp_path):
+    model, (x, y), monitor = tiny_model(), arrays(1), PerfMonitor(tmp_path, verbose=False)
+    for _ in range(12):
+        model.predict(x, verbose=0, callbacks=[monitor])
+        model.fit(x, y, verbose=0, callbacks=[monitor])
+    assert (monitor.report.calls, folders(tmp_path)) == (12, 1)
 
 
 def test_an_error_ends_the_loop(tmp_path):

@@ -42,5 +42,5 @@ def test_the_samples_that_epochs_draw_from(change, samples):
 )
 def test_only_a_map_that_a_twin_would_remember_counts(change, lookups):
     stages = read_stages(change(tf.data.TextLineDataset("unread")))
-    assert pipelines.lookups_in_a_step(stages) == lookups
-    assert pipelines.has_a_costly_map(stages) == bool(lookups)
+    maps = pipelines.remembered_maps(stages)
+    assert (pipelines.lookups_in_a_step(maps), bool(maps)) == (lookups, bool(lookups))

@@ -19,7 +19,7 @@ _PREPROCESS_ONCE = (
     "data = data.map(model.preprocess_samples).cache()  # batches; map validation data too\n"
     "preprocessor, model.preprocessor = model.preprocessor, None  # put it back after `fit`"
 )
-_OTHER_RANDOM_NUMBERS = "A loader that draws random numbers then gets others."
+_OTHER_RANDOM_NUMBERS = "A shuffle may then give another order, and random draws other numbers."
 _SAME_BATCHES = "Each epoch then has the batches of the first, in the same order."
 
 
@@ -132,7 +132,16 @@ def _with_workers(evidence: Evidence) -> Advice:
     workers = max(min(workers, setup.cores), 2) if is_busy else workers
     forecast = Forecast(evidence)
     # No number of workers gets the process's work done sooner than all of the cores would.
-    forecast.load_in(max(batch_ms / workers, times.cpu_share * split.total_ms))
+    pace = 1 if setup.is_tensorflow else loaders.PACE_OF_BUSY_CORES
+    on_all_cores = times.cpu_share * split.total_ms / pace
+    forecast.load_in(max(batch_ms / workers, on_all_cores))
+    effect, has_processes = _OTHER_RANDOM_NUMBERS, is_busy or setup.data_kind == "DataLoader"
+    if has_processes:
+        starts = loaders.SECONDS_TO_START_A_WORKER * workers * evidence.epochs_by_the_end
+        forecast.seconds["between epochs"] += starts
+        effect += " The workers are forked, so the loader must not use JAX." * (
+            setup.backend == "JAX"
+        )
     if setup.data_kind == "DataLoader":
         code = f"data.num_workers, data.prefetch_factor = {workers}, 2"
     else:
@@ -141,7 +150,7 @@ def _with_workers(evidence: Evidence) -> Advice:
         code = f"data.workers, data.max_queue_size = {workers}, {max(workers, 10)}"
         code += "\ndata.use_multiprocessing = True  # threads would share the GIL" * is_busy
     title, remedies = "Make several batches at once.", {"workers": workers}
-    return Advice(title, code, forecast.gain, False, remedies, _OTHER_RANDOM_NUMBERS)
+    return Advice(title, code, forecast.gain, False, remedies, effect)
 
 
 def _with_a_quicker_loader(evidence: Evidence) -> Advice:
@@ -155,7 +164,10 @@ def _with_a_quicker_loader(evidence: Evidence) -> Advice:
             title += " The task's preprocessor is a part of it."
         code = _TIMING
     else:
-        title = "Load the data once, and pass arrays. If it is too large, do less for each batch."
+        title = (
+            "Make the loader quicker: read and prepare each sample once, keep the result in "
+            "arrays, and leave to each batch only what is random, such as its augmentation."
+        )
         code = _PROFILING.format(
             "data[0]" if setup.data_kind == "PyDataset" else "next(iter(data))"
         )

@@ -123,10 +123,14 @@ def for_the_start(evidence: Evidence) -> Iterator[Advice]:
 
 
 def for_short_calls(evidence: Evidence) -> Iterator[Advice]:
-    if not evidence.circumstances.is_accelerated:
+    counts = evidence.counts
+    lines = ["logs = model.train_on_batch(x, y)"] * (counts.steps == counts.calls > 0)
+    if counts.inferences and counts.inference_batches <= counts.inferences:
+        lines.append("outputs = model.predict_on_batch(x)")
+    if lines and not evidence.circumstances.is_accelerated:
         yield Advice(
             "For a single batch, use the methods that prepare nothing.",
-            "logs = model.train_on_batch(x, y)\noutputs = model.predict_on_batch(x)",
+            "\n".join(lines),
             side_effect="They call no callbacks, and the logs are not reset between calls.",
         )
 

@@ -20,6 +20,8 @@ _SHARES = ("validation starts", "validation calls", "validation ops", "validatio
 
 def for_validation(evidence: Evidence) -> Iterator[Advice]:
     setup, counts = evidence.circumstances.validation, evidence.counts
+    if counts.calls and counts.inference_batches > counts.inferences and not setup:
+        yield _between_calls(evidence)
     if not setup or not counts.validation_batches:
         return
     if setup.may_grow and setup.batch_size:
@@ -38,12 +40,26 @@ def for_validation(evidence: Evidence) -> Iterator[Advice]:
         )
 
 
+def _between_calls(evidence: Evidence) -> Advice:
+    forecast = Forecast(evidence)
+    forecast.scale(1 / _EPOCHS_BETWEEN, *_SHARES)
+    data = "x, y, batch_size=256" if evidence.circumstances.data_kind == "arrays" else "data"
+    return Advice(
+        f"Call `evaluate` and `predict` on fewer samples, or only in every {_EPOCHS_BETWEEN}th "
+        "turn of the loop. If their batches are small, try larger ones first.",
+        f"logs = model.evaluate({data}, steps=10)  # likewise with your own data",
+        forecast.gain,
+        side_effect="Whatever the loop decides by their results then changes.",
+        changes_learning=True,
+    )
+
+
 def _in_larger_batches(evidence: Evidence, setup: Validation, present: int) -> Advice:
     ms_a_sample = validation.validation_shares(evidence)["ops"] * validation.batch_ms(evidence)
     small = min(_MS_OF_A_SMALL_BATCH * present / max(ms_a_sample, 1e-6), _LARGEST_BATCH)
     safe = _SAFE_GROWTH * (evidence.circumstances.batch_size or 1)
     size = max(2 ** int(math.log2(max(small, safe))), present)
-    batches = evidence.counts.validation_batches / evidence.counts.validations
+    batches = round(evidence.counts.validation_batches / evidence.counts.validations)
     forecast = Forecast(evidence)
     forecast.scale(math.ceil(batches * present / size) / batches, "validation calls")
     is_arrays = setup.data_kind == "arrays"
@@ -59,7 +75,8 @@ def _in_larger_batches(evidence: Evidence, setup: Validation, present: int) -> A
 
 def _with_less_loading(evidence: Evidence, setup: Validation) -> Iterator[Advice]:
     forecast = Forecast(evidence)
-    forecast.scale(1 / (evidence.counts.validations * evidence.growth), "validation input")
+    validations = evidence.counts.validations * evidence.growth_of_validation
+    forecast.scale(1 / max(validations, 1), "validation input")
     if not setup.may_cache:
         return
     code = "validation_data = validation_data.cache()"

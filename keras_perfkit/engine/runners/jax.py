@@ -36,7 +36,7 @@ class JaxRunner(Runner):
 
     def __call__(self, *arguments: Any) -> Counted:
         state, iterator = arguments
-        fetches = _Fetches(iterator, self._backend)
+        fetches = _Fetches(iterator, self._backend, self)
         logs, state = self.program.function(state, fetches)
         # Or Ctrl-C, from here until `fit` has the state, would leave the model without weights.
         set_for_good(self.model, _jax_state=as_jax_state(state))
@@ -53,19 +53,20 @@ class JaxRunner(Runner):
 
 
 class _Fetches:
-    def __init__(self, iterator: Iterator[Any], backend: Jax) -> None:
+    def __init__(self, iterator: Iterator[Any], backend: Jax, runner: Runner) -> None:
         self.items: list[Any] = []
         self.seconds = 0.0
         self._iterator = iterator
-        self._backend = backend
+        self._backend, self._runner = backend, runner
 
     def __iter__(self) -> "_Fetches":
         return self
 
     def __next__(self) -> Any:
-        started_at = perf_counter()
+        started_at = self._runner.fetching_since = perf_counter()
         with self._backend.event(FETCH_EVENT):
             item = next(self._iterator)
         self.seconds += perf_counter() - started_at
+        self._runner.fetching_since = None
         self.items.append(item)
         return item

@@ -103,8 +103,9 @@ class PythonRunner(_TensorFlowRunner):
 
     def __call__(self, *arguments: Any) -> Counted:
         started_at, self._waited_in_the_check = perf_counter() - self._waited_in_the_check, 0.0
+        self.fetching_since = started_at
         batch = next(arguments[0])
-        input_seconds = perf_counter() - started_at
+        input_seconds, self.fetching_since = perf_counter() - started_at, None
         logs = as_floats(self.program.function([batch]))
         return Counted(logs, 1, int(batch_size_of(batch)), input_seconds, batch)
 

@@ -30,7 +30,8 @@ class TorchRunner(Runner):
         return Counted(logs, len(batches), samples, self.seconds_fetched_ahead, batches[0])
 
     def _fetch_begins(self) -> None:
-        self._fetching_since = perf_counter()
+        self.fetching_since = perf_counter()
 
     def _fetch_ended(self) -> None:
-        self.seconds_fetched_ahead = perf_counter() - self._fetching_since
+        since, self.fetching_since = self.fetching_since, None
+        self.seconds_fetched_ahead = perf_counter() - since if since else 0.0
