@@ -7,6 +7,7 @@ what noise is left. Separate processes differ by more than the cost, as their he
 
 import queue
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,10 @@ import time
 SECONDS = 60
 WAYS = ("plain", "twin", "monitored")
 MODELS = ("small MLP", "convnet", "LSTM", "long LSTM")
-HEADER = ("model", "plain `fit`", "added by the monitor", "booked as `monitoring`", "plain twin")
+HEADER = (
+    *("model", "plain `fit`", "added by the monitor", "booked as `monitoring`"),
+    *("added to the median epoch", "plain twin"),
+)
 
 real_clock = time.perf_counter
 
@@ -54,12 +58,14 @@ class Fit(threading.Thread):
         super().__init__(daemon=True)
         self.way, (self.model, self.data) = way, model_and_data(name)
         self.seconds = self.booked = 0.0
+        self.epochs = []
         self._orders, self._turns = queue.Queue(), queue.Queue()
         self.start()
 
     def take_turn(self, is_last=False) -> None:
         self._orders.put(is_last)
-        self.seconds = self._turns.get(timeout=SECONDS)
+        before, self.seconds = self.seconds, self._turns.get(timeout=SECONDS)
+        self.epochs.append(self.seconds - before)
 
     def run(self) -> None:
         import keras
@@ -99,11 +105,14 @@ def measure(name) -> list[str]:
     for each in fits:
         each.take_turn(is_last=True)
     mean = (plain.seconds + twin.seconds) / 2
+    rounds = zip(plain.epochs, twin.epochs, monitored.epochs, strict=True)
+    median = statistics.median(2 * ours / (one + other) for one, other, ours in rounds)
     return [
         name,
         f"{mean:.1f} s",
         f"{monitored.seconds / mean - 1:+.1%}",
         f"{monitored.booked / mean:.1%}",
+        f"{median - 1:+.1%}",
         f"{twin.seconds / plain.seconds - 1:+.1%}",
     ]
 

@@ -23,6 +23,8 @@ from keras_perfkit.records.diagnosis import Advice
 class Speedup:
     """Each file of `speedups/` has one subclass. Only `summary` and `apply` are required.
 
+    Other backends than TensorFlow have it only if its id is in `ON_EVERY_BACKEND`.
+
     Attributes:
         summary: Its line of advice, as a command.
         side_effect: What it changes besides the speed, as a sentence. With None, the differential
@@ -129,7 +131,10 @@ class TransformSpeedup(Speedup):
 
 
 class ProcessSetting(Speedup):
-    """One that `kp.configure` sets, by the keyword `argument`, before any model is built."""
+    """One that `kp.configure` sets, by the keyword `argument`, before any model is built.
+
+    The tuner asks its `why_not` and `settings_to_try` then too, with None for the model.
+    """
 
     argument: str
 
