@@ -34,6 +34,8 @@ class _Call:
         self._system_before = os.times().system
         self.hooks, self._loader = run.shared(HookTimer), run.shared(LoaderTimer)
         self.validation_loader: LoaderTimer | None = None
+        # Only now: a later look would keep that epoch's iterator alive, and lengthen its pause.
+        self.validation_freq = fit_locals_of(run.model).get("validation_freq", 1)
 
     def reset_validation(self, data: Any, reset: Callable[[], None]) -> None:
         """With `validation_steps`, the last validation's iterator lives until the next begins."""
@@ -128,7 +130,7 @@ class Timekeeper(Observer):
     def validations_left(self) -> float:
         if not (call := self._call):
             return 0
-        given = fit_locals_of(call.run.model).get("validation_freq", 1)
+        given = call.validation_freq
         first = self._epoch + 1 + (call.hooks.validations > self._validations_before_epoch)
         epochs = range(first, call.run.callbacks.params["epochs"] + 1)
         if isinstance(given, int):

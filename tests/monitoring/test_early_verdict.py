@@ -3,7 +3,7 @@ from pathlib import Path
 
 import keras
 import pytest
-from support import dataset, slow_dataset, tiny_model
+from support import dataset, slow_dataset, slow_to_free, tiny_model
 
 import keras_perfkit as kp
 from keras_perfkit.monitoring import early_verdict, reporter
@@ -102,3 +102,11 @@ def test_no_verdict_is_printed_while_the_wait_may_be_on_either_side_of_a_cache(t
     data = slow_dataset(0.03, 40_000).cache().map(lambda x, y: (2 * x, y))
     draft_of(tmp_path, data, "on_train_batch_begin", 60, epochs=20)
     assert "Kept in" not in capsys.readouterr().out
+
+
+def test_a_draft_keeps_no_iterator_alive(tmp_path, monkeypatch):
+    monkeypatch.setattr(reporter, "_DRAFT_SECONDS", (0, 0))
+    monitor = kp.callbacks.PerfMonitor(tmp_path, verbose=False)
+    tiny_model().fit(slow_to_free(0.5, 40), epochs=3, callbacks=[monitor], verbose=0)
+    seconds = {each.label: each.seconds for each in monitor.report.parts}
+    assert seconds["between epochs: TensorFlow's pause"] >= 1
