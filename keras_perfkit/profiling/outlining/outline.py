@@ -26,19 +26,22 @@ def outline_of(model: keras.Model, functions: Collection[str] = ()) -> ModelOutl
         layers.append(LayerOutline(path, tuple(scopes[layer]), type(layer).__name__, flops, passes))
         needs_input_gradient |= is_trained
     optimizers = tuple(e.name for e in vars(model).values() if isinstance(e, keras.Optimizer))
-    is_custom = any(
-        getattr(type(model), name) is not getattr(keras.Model, name)
-        for name in ("train_step", "compute_loss")
-    )
     is_regularized = any(weight.regularizer for weight in model.trainable_weights)
+    has_own_loss = is_regularized or _overrides(model, "compute_loss")
+    # JAX marks the ops that it differentiates, so those of a loss cannot pass for metrics.
+    is_custom = _overrides(model, "train_step") or (has_own_loss and runs_on_tensorflow())
     return ModelOutline(
         name=model.name,
         layers=tuple(layers),
         optimizers=optimizers,
-        has_plain_step=backends.current().ops_have_scopes and not (is_custom or is_regularized),
+        has_plain_step=backends.current().ops_have_scopes and not is_custom,
         nested_calls=_nested_calls(functions),
-        metric_ops=_metric_ops(functions, optimizers) if is_custom or is_regularized else (),
+        metric_ops=_metric_ops(functions, optimizers) if is_custom else (),
     )
+
+
+def _overrides(model: keras.Model, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras.Model, method)
 
 
 def _metric_ops(functions: Collection[str], optimizers: Collection[str]) -> tuple[str, ...]:

@@ -54,6 +54,7 @@ class Attribution:
         is_plain = outline is None or outline.has_plain_step
         self._rest_is_metrics = is_plain and any(LOSS_SCOPE in each for each in scopes)
         self._metric_ops = set(outline.metric_ops if outline else ())
+        self._model = outline.name if outline else None
         self._owners: dict[tuple[str, str], str] = {}
         self._callers: dict[str, list[str]] = {}
         self._callers_of_ops: dict[str, list[str]] = {}
@@ -106,6 +107,8 @@ class Attribution:
         # An op of a model's own, such as `x + y` between layers, goes to the model.
         if layer := find_layer(inner, self._paths, self._owners) or min(root, default=None):
             return "backward" if is_backward else "forward", layer
+        if op.is_differentiated:  # JAX gives the model itself no scope.
+            return "backward" if is_backward else "forward", self._model
         if is_backward or "AddN" in op.name:
             return "backward", None
         if _CONTROL_FLOW.sub("", op.name).partition("/")[0] in self._metric_ops:
