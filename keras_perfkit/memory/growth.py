@@ -74,30 +74,63 @@ class GrowthDetector:
         )
 
 
-class CallGrowth:
-    """Follows memory from one `fit` to the next, whatever their models."""
+class LoopGrowth:
+    """Follows memory from one `fit` to the next, whatever their models, by call and by epoch.
+
+    Attributes:
+        growth: The growth that was last named, for as long as it goes on.
+    """
 
     def __init__(self) -> None:
         self.growth: MemoryGrowth | None = None
-        self._detector: GrowthDetector | None = GrowthDetector("call")
-        self._steps = self._bytes = 0
+        self._by_call, self._by_epoch = GrowthDetector("call"), GrowthDetector("epoch")
+        self._has_found = False
+        self._steps = self._bytes_after_call = self._bytes_after_epoch = 0
+        self._epochs = self._rise_in_call = self._rise_by_epoch = self._bytes_of_calls = 0
 
-    def add(self, record: MemoryRecord, steps: int) -> MemoryGrowth | None:
-        """Gives the growth only as it is first seen. `growth` has it for as long as it goes on."""
-        rise, self._bytes = record.process_bytes - self._bytes, record.process_bytes
-        self._steps += steps
-        if self.growth and rise < _LEAST_EVENNESS * (self.growth.bytes_per_unit or 0):
+    def add_epoch(self, record: MemoryRecord, steps: int) -> MemoryGrowth | None:
+        """`steps` are those of this call so far. Gives growth that began in an earlier call."""
+        rise = record.process_bytes - self._bytes_after_epoch
+        self._bytes_after_epoch = record.process_bytes
+        if self._epochs:
+            self._rise_in_call += rise
+        else:
+            # What a first epoch adds beyond the others is the call's: a new model, or its graph.
+            self._bytes_of_calls += max(rise - self._rise_by_epoch, 0)
+        self._epochs += 1
+        by_epochs = replace(record, process_bytes=record.process_bytes - self._bytes_of_calls)
+        growth = self._by_epoch.add(_placed(by_epochs, self._steps + steps))
+        return self._once(growth) if growth and growth.first_step < self._steps else None
+
+    def add_call(self, record: MemoryRecord, steps: int) -> MemoryGrowth | None:
+        rise = record.process_bytes - self._bytes_after_call
+        self._bytes_after_call = record.process_bytes
+        if self.growth and rise < _LEAST_EVENNESS * _rise_of_a_call(self.growth, steps):
             self.growth = None
-        if self._detector is None:
+        self._rise_by_epoch = max(self._rise_in_call, 0) // max(self._epochs - 1, 1)
+        self._steps += steps
+        self._epochs = self._rise_in_call = 0
+        return self._once(self._by_call.add(_placed(record, self._steps)))
+
+    def _once(self, growth: MemoryGrowth | None) -> MemoryGrowth | None:
+        if self._has_found or not growth:
             return None
-        self.growth = self._detector.add(replace(record, step=self._steps, seconds=perf_counter()))
-        self._detector = None if self.growth else self._detector
-        return self.growth
+        self._has_found = True
+        return growth
+
+
+def _placed(record: MemoryRecord, step: int) -> MemoryRecord:
+    """Each call counts its own steps and seconds from 0."""
+    return replace(record, step=step, seconds=perf_counter())
+
+
+def _rise_of_a_call(growth: MemoryGrowth, steps: int) -> float:
+    return (growth.bytes_per_unit or 0) if growth.unit == "call" else growth.bytes_per_step * steps
 
 
 @functools.lru_cache(16)
-def growth_by_call(log_dir: str) -> CallGrowth:
-    return CallGrowth()
+def growth_of_loop(log_dir: str) -> LoopGrowth:
+    return LoopGrowth()
 
 
 def growth_message(growth: MemoryGrowth) -> str:

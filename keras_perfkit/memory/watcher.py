@@ -7,7 +7,7 @@ from time import perf_counter
 
 from keras_perfkit import backends
 from keras_perfkit.engine.observer import Execution, Observer, holds_multiple
-from keras_perfkit.memory.growth import GrowthDetector, growth_by_call, growth_message
+from keras_perfkit.memory.growth import GrowthDetector, growth_message, growth_of_loop
 from keras_perfkit.memory.log_files import MemoryFiles
 from keras_perfkit.memory.probe import MemoryProbe
 from keras_perfkit.messages.notices import format_bytes, warn
@@ -46,6 +46,7 @@ class MemoryWatcher(Observer):
         self.can_wait = time_budget < 1  # Its readings keep to no step then.
         self._files = MemoryFiles(folder)
         self._by_step, self._by_epoch = GrowthDetector(), GrowthDetector("epoch")
+        self._loop = growth_of_loop(str(folder.path.parent))
         self._step = self._epoch = self._epochs_of_the_call = self._steps_before_the_call = 0
         self._started_at: float | None = None
         self._resting_until = 0.0
@@ -56,6 +57,10 @@ class MemoryWatcher(Observer):
         probe = MemoryProbe(self._started_at)
         self._started_at = probe.started_at
         return probe
+
+    @property
+    def _steps_of_the_call(self) -> int:
+        return self._step + 1 - self._steps_before_the_call
 
     def epoch_begins(self, epoch: int) -> None:
         self._epoch, self.final_record = epoch, None
@@ -75,8 +80,10 @@ class MemoryWatcher(Observer):
 
     def epoch_logs(self) -> dict[str, float]:
         record = self._probe.read(self._step, self._epoch)
+        own = _without_files(record)
         if self._epochs_of_the_call > 1:
-            self._note(self._by_epoch.add(_without_files(record)))
+            self._note(self._by_epoch.add(own))
+        self._note(self._loop.add_epoch(own, self._steps_of_the_call))
         return {
             name.replace("_bytes", "_mib"): value / _MEBIBYTE if "_bytes" in name else value
             for name, value in record.columns().items()
@@ -96,15 +103,17 @@ class MemoryWatcher(Observer):
             del self._probe
 
     def _end_call(self, record: MemoryRecord) -> None:
-        by_call = growth_by_call(str(self._folder.path.parent))
-        self._note(by_call.add(record, self._step + 1 - self._steps_before_the_call))
-        self.growth = self.growth or by_call.growth
+        self._note(self._loop.add_call(record, self._steps_of_the_call))
+        self.growth = self.growth or self._loop.growth
         self._steps_before_the_call, self._epochs_of_the_call = self._step + 1, 0
+        self._by_epoch = GrowthDetector("epoch")
 
     def _note(self, growth: MemoryGrowth | None) -> None:
         if growth and not self.growth:
-            self.growth = growth
-            warn(growth_message(growth))
+            is_news = self._loop.growth is None
+            self.growth = self._loop.growth = growth
+            if is_news:
+                warn(growth_message(growth))
 
     def _log_reading(self) -> MemoryRecord:
         record = self._probe.read(self._step, self._epoch)
