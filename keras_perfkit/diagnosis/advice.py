@@ -16,6 +16,7 @@ _REMEDIES: dict[str, Callable[[Evidence], Iterable[Advice]]] = {
     "validation-bound": validation.for_validation,
     "overhead-bound": steps.for_overhead,
     "optimizer-bound": steps.for_the_optimizer,
+    "metrics-bound": steps.for_the_metrics,
     "retracing": steps.for_retracing,
     "startup-bound": steps.for_the_start,
     "short-calls": steps.for_short_calls,

@@ -68,6 +68,7 @@ def cases():
     yield evidence(**overhead, backend="JAX", runs_eagerly=True)
     yield evidence(phases={"optimizer": 1.0})
     yield evidence(phases={"metrics": 1.0}, on_offer={"periodic_metrics"})
+    yield evidence(phases={"metrics": 1.0}, backend="JAX")
     yield evidence(on_offer={"mixed_precision"}, findings=broken("no-mixed-precision", "float64"))
     yield input_bound("tf.data")
     yield input_bound("tf.data", cache_goes_before="shuffle")

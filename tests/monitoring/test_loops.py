@@ -112,6 +112,12 @@ def test_a_predict_in_a_loop_of_fits_has_no_report_of_its_own(tmp_path):
     assert (monitor.report.calls, folders(tmp_path)) == (12, 1)
 
 
+def test_a_fit_that_ends_inside_the_window_gives_no_warning(tmp_path):
+    with our_warnings() as warned:
+        fit(tiny_model(), dataset(48), PerfMonitor(tmp_path, verbose=False))
+    assert warned == []
+
+
 def test_an_error_ends_the_loop(tmp_path):
     model, monitor, reports = tiny_model(), PerfMonitor(tmp_path, verbose=False), []
     for others in ([], [], [RaiseAt(0, KeyError())], []):
@@ -155,12 +161,13 @@ def test_a_compile_for_each_call_is_retracing(tmp_path):
 
 
 def test_the_folds_of_a_cross_validation_are_one_run_from_the_third_on(tmp_path):
-    monitor, (x, y) = PerfMonitor(tmp_path, verbose=False), arrays()
+    monitor = PerfMonitor(tmp_path, verbose=False)
+    train, validation = dataset(), dataset(8)
     for _ in range(8):
-        model = tiny_model(optimizer="adam")
-        model.fit(x, y, 4, epochs=2, validation_split=0.2, verbose=0, callbacks=[monitor])
-        model.evaluate(x, y, verbose=0)
-        model.predict(x, verbose=0)
+        slow_to_trace = keras.layers.Lambda(lambda x: time.sleep(0.1) or x, lambda shape: shape)
+        model = tiny_model(slow_to_trace, optimizer="adam")
+        fit(model, train, monitor, epochs=2, validation_data=validation)
+        model.evaluate(validation, verbose=0)
     report = monitor.report
     assert (report.verdict, report.calls, folders(tmp_path)) == ("retracing", 6, 3)
     assert "A loop trained 6 models" in report.reason

@@ -75,6 +75,21 @@ def for_the_optimizer(evidence: Evidence) -> Iterator[Advice]:
     )
 
 
+def for_the_metrics(evidence: Evidence) -> Iterator[Advice]:
+    if "periodic_metrics" in evidence.circumstances.on_offer:
+        return
+    forecast = Forecast(evidence)
+    forecast.scale(0, "metrics")
+    yield Advice(
+        "Compile without the costly metrics, and compute them after `fit`. Or make them cheaper, "
+        "as with fewer thresholds.",
+        'print(model.get_compile_config()["metrics"])  # those to choose from',
+        forecast.gain,
+        side_effect="The logs then lack them, also for callbacks that go by them.",
+        changes_learning=bool(evidence.circumstances.steering_callbacks),
+    )
+
+
 def for_retracing(evidence: Evidence) -> Iterator[Advice]:
     seen, setup, forecast = evidence.retracing, evidence.circumstances, Forecast(evidence)
     if not seen.is_avoidable:

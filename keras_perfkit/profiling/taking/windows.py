@@ -126,7 +126,7 @@ class WindowTracer(Observer):
         steps = window.steps if window else self._paused
         if steps and self._steps_done > steps.start:
             self._plan_next(steps.stop)
-            if event:
+            if event and self._schedule.warns_of_bad_windows:
                 warn(
                     f"{event} after {self._steps_done} steps, inside the window of "
                     f"{_name(steps)}, so its trace is short."
