@@ -16,7 +16,8 @@ import keras
 from keras_perfkit import backends
 from keras_perfkit.engine.following import followed_fit
 from keras_perfkit.engine.run import Run
-from keras_perfkit.internals.keras_loops import FitLocals, fits_in_this_thread
+from keras_perfkit.internals.keras_loops import FitLocals, fits_in_this_thread, validation_iterator
+from keras_perfkit.messages.checks import runs_on_tensorflow
 
 _HOOKS = ("epoch", "train_batch", "test", "test_batch")
 
@@ -39,6 +40,15 @@ class _JoinedRun(Run):
             self.session.wrap(fit.callbacks, hook, self._guard)
         # PyTorch's `fit` fetches between the hooks, but inside this context.
         self.session.wrap(fit.epoch_iterator, "catch_stop_iteration", self._guard_fetching)
+        if not runs_on_tensorflow():
+            self._guarded_validation = None
+            self.before_hook("on_test_begin", self._guard_validation)
+
+    def _guard_validation(self) -> None:
+        data = validation_iterator(self.model)
+        if data is not None and data is not self._guarded_validation:
+            self._guarded_validation = data
+            self.session.wrap(data, "catch_stop_iteration", self._guard_fetching)
 
     @contextmanager
     def _guard_fetching(self, own: Any) -> Iterator[None]:

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_perfkit.engine.session import Session
-from keras_perfkit.internals.keras_models import TRAINABLE_FLAG, all_layers, is_stock
+from keras_perfkit.internals.keras_models import all_layers, own_settings
 from keras_perfkit.internals.tf_data import is_none_spec
 
 Settings = list[tuple[Any, dict[str, Any]]]
@@ -45,19 +45,6 @@ def _settings_of(model: keras.Model) -> Settings:
     compiled = keras.tree.flatten([vars(model).get(name) for name in ("loss", "optimizer")])
     owners = (*all_layers(model), *model.weights, *compiled)
     return [(owner, own_settings(owner)) for owner in owners if hasattr(owner, "__dict__")]
-
-
-def own_settings(owner: Any) -> dict[str, Any]:
-    """With the defaults that a user's class gives."""
-    attributes: dict[str, Any] = {}
-    for holder in (*(cls for cls in type(owner).__mro__[-2::-1] if not is_stock(cls)), owner):
-        attributes.update(vars(holder))
-    return {name: value for name, value in attributes.items() if _is_setting(name, value)}
-
-
-def _is_setting(name: str, value: Any) -> bool:
-    is_public = name != "built" and not name.startswith(("_", "stop_"))
-    return isinstance(value, int | float | str) and (is_public or name == TRAINABLE_FLAG)
 
 
 def _changes_since(settings: Settings) -> Settings:

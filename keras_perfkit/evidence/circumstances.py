@@ -19,6 +19,7 @@ class Validation:
         may_cache: It is read to its end, and is a `PyDataset` or a pipeline that loads.
         may_differ: Another pass may give other batches.
         has_a_costly_map: As that of `Circumstances`.
+        fills_a_cache: Its first pass does, with what it loads.
     """
 
     data_kind: DataKind = "arrays"
@@ -27,6 +28,7 @@ class Validation:
     may_cache: bool = False
     may_differ: bool = False
     has_a_costly_map: bool = False
+    fills_a_cache: bool = False
     is_every_epoch: bool = True
 
 
@@ -44,6 +46,7 @@ class Circumstances:
         lookups_in_a_step: Those that would take the place of that stage.
         samples: Those of a pipeline whose epoch is not one pass over them, if that is known.
         variables: The number of trainable ones.
+        has_one_design: A loop's models are all built and compiled alike.
         computes_in_float32: Most of the layers with weights do.
         has_a_frozen_part: Frozen layers may be given the same samples in each epoch.
         is_mirrored: A strategy of TensorFlow's has several replicas, all in this process.
@@ -73,6 +76,7 @@ class Circumstances:
     lookups_in_a_step: int = 0
     samples: int | None = None
     variables: int = 0
+    has_one_design: bool = True
     computes_in_float32: bool = True
     has_a_frozen_part: bool = False
     batch_size: int | None = None

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from keras_perfkit.evidence.circumstances import Circumstances
 from keras_perfkit.records.diagnosis import StepSplit
-from keras_perfkit.records.parts import AT_THE_START, WAITING, Part
+from keras_perfkit.records.parts import AT_THE_START, FILLING, WAITING, Part
 from keras_perfkit.records.timing import Counts, Retracing, SteadyTimes
 from keras_perfkit.records.traces import TraceSummary
 
@@ -64,16 +64,16 @@ class Evidence:
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         """So far. The steps' seconds are divided as a steady step's are."""
-        shares = self._shares_of_a_step()
-        return tuple(
-            part
-            for each in self.clocked
-            for part in (
-                [Part(kind, each.seconds * share) for kind, share in shares.items() if share > 0]
-                if each.kind == "steps"
-                else [each]
-            )
-        )
+        shares, parts = self._shares_of_a_step(), list[Part]()
+        for each in self.clocked:
+            if each.kind == "steps":
+                parts += (Part(kind, each.seconds * n) for kind, n in shares.items() if n > 0)
+            elif each.kind == "validation" and (filling := self._filling_in(each.seconds)):
+                parts.append(Part("first epoch", filling, FILLING))
+                parts.append(replace(each, seconds=each.seconds - filling))
+            else:
+                parts.append(each)
+        return tuple(parts)
 
     @cached_property
     def parts_by_the_end(self) -> tuple[Part, ...]:
@@ -85,6 +85,8 @@ class Evidence:
             if each.kind == "input" and self.fills_a_cache:
                 epochs = self.epochs_by_the_end
                 parts.append(Part("first epoch", each.seconds * self.growth / epochs, WAITING))
+            elif each.name == FILLING and self.counts.validations_left:
+                parts.append(replace(each, seconds=each.seconds / min(self.counts.validations, 1)))
             else:
                 growth = growths.get(each.kind, self.growth)
                 parts.append(replace(each, seconds=each.seconds * growth))
@@ -204,6 +206,18 @@ class Evidence:
         if not (trace and is_a_graph) or trace.devices:
             return 0.0
         return min(trace.between_ops_ms, trace.median_overhead_ms)
+
+    def _filling_in(self, validation_seconds: float) -> float:
+        """What the first validation takes beyond a later one, or else beyond as many steps."""
+        setup, counts, split = self.circumstances.validation, self.counts, self.split
+        if not (setup and setup.fills_a_cache and split and counts.validations):
+            return 0.0
+        first = counts.first_validation_seconds
+        if counts.validations > 1:
+            return max(first - (validation_seconds - first) / (counts.validations - 1), 0)
+        sizes = (setup.batch_size or 1) / (self.circumstances.batch_size or setup.batch_size or 1)
+        batch_ms = split.overhead_ms + sizes * split.compute_ms
+        return max(first - counts.validation_batches * batch_ms / 1000, 0)
 
     def _shares_of_a_step(self) -> dict[str, float]:
         split, trace = self.split, self.steady_trace

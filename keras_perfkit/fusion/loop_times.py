@@ -8,9 +8,8 @@ import msgspec
 import tensorflow as tf
 
 from keras_perfkit import backends
-from keras_perfkit.engine.trace_history import own_settings
 from keras_perfkit.fusion.target import Target
-from keras_perfkit.internals.keras_models import all_layers, compile_arguments
+from keras_perfkit.internals.keras_models import all_layers, compile_arguments, own_settings
 from keras_perfkit.internals.tf_runtime import onednn_is_on
 from keras_perfkit.system.remembered import Seconds, key_of
 from keras_perfkit.system.settings import SETTINGS

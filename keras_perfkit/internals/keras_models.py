@@ -157,3 +157,16 @@ def runs_under_a_strategy(model: keras.Model) -> bool:
 
     is_its_own = model.distribute_strategy is not tf.distribute.get_strategy()
     return bool(is_its_own or tf.distribute.has_strategy())
+
+
+def own_settings(owner: Any) -> dict[str, Any]:
+    """With the defaults that a user's class gives."""
+    attributes: dict[str, Any] = {}
+    for holder in (*(cls for cls in type(owner).__mro__[-2::-1] if not is_stock(cls)), owner):
+        attributes.update(vars(holder))
+    return {name: value for name, value in attributes.items() if _is_setting(name, value)}
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    is_public = name != "built" and not name.startswith(("_", "stop_"))
+    return isinstance(value, int | float | str) and (is_public or name == TRAINABLE_FLAG)

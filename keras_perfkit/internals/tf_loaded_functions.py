@@ -112,7 +112,9 @@ class Node:
             if step.op == "Placeholder":
                 tensors[step.name] = inputs.pop(0)
                 continue
-            added = self._body.node_def.add(name=f"{node.name}/{step.name}", op=step.op)
+            # A 1D convolution has nodes of such names beside it already.
+            name = f"{node.name}/keras_perfkit/{step.name}"
+            added = self._body.node_def.add(name=name, op=step.op)
             added.input[:] = [tensors[each] for each in step.input]
             added.attr.MergeFrom(step.attr)
             tensors[step.name] = f"{added.name}:{_op_of(step).output_arg[0].name}:0"

@@ -36,7 +36,7 @@ class HookTimer(keras.callbacks.Callback):
         super().__init__()
         self.seconds: dict[tuple[str, str], float] = defaultdict(float)
         self.validations = self._batches_before = self.batches_of_this_validation = 0
-        self.seconds_after_validation = self._validating = self._warming_up = 0.0
+        self.seconds_after_validation = self._validating = self._warming_up = self._first = 0.0
         self._validating_since: float | None = None
         self._validated_at: float | None = None
         self._observers = run.observers
@@ -47,6 +47,10 @@ class HookTimer(keras.callbacks.Callback):
     @property
     def validation_seconds(self) -> float:
         return self._validating + (self._running_seconds if self._is_warm else 0.0)
+
+    @property
+    def first_validation_seconds(self) -> float:
+        return self._first if self.validations else self.validation_seconds
 
     @property
     def validation_warm_up_seconds(self) -> float:
@@ -74,6 +78,7 @@ class HookTimer(keras.callbacks.Callback):
     def on_test_end(self, logs: Any = None) -> None:
         self._validating += self._running_seconds
         self.validations += 1
+        self._first = self._validating if self.validations == 1 else self._first
         self._batches_before, self.batches_of_this_validation = self.validation_batches, 0
         self._validating_since, self._validated_at = None, self._time_outside_hooks()
 

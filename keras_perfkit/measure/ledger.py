@@ -79,6 +79,7 @@ class Ledger:
             models=whole["models"],
             steps_left=steps_left,
             validations=whole["validations"],
+            first_validation_seconds=whole["first validation"],
             validation_batches=whole["validation batches"],
             validation_loader_ms=1000 * whole["validation loader"] / loaded if loaded else None,
             validations_left=validations_left,

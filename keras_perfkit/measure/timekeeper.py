@@ -68,6 +68,7 @@ class _Call:
             "loader cpu": loader.cpu_seconds,
             "loaded": loader.batches,
             "validation": hooks.validation_seconds,
+            "first validation": 0 if self.run.goes_on else hooks.first_validation_seconds,
             warm_up: hooks.validation_warm_up_seconds,
             "validations": hooks.validations + self.share_of_this_validation,
             "validation batches": hooks.validation_batches,

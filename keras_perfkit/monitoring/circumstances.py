@@ -35,20 +35,22 @@ def circumstances_of(run: Run, findings: Findings | None) -> Circumstances:
     workers = pipelines.workers_of(run.data)
     layers = (each for each in all_layers(model) if not isinstance(each, keras.Model))
     dtypes = [each.compute_dtype for each in layers if each.weights]
+    kind, calls_python = pipelines.kind_of(run.data), any(each.calls_python for each in stages)
+    loads_in_python = calls_python or kind not in ("arrays", "tf.data")
     caches = [each for each in stages if each.kind == "cache"]
     remembered = pipelines.remembered_maps(stages)
     after_a_cache = (each.where for each in stages if each.kind in pipelines.AFTER_A_CACHE)
     found = Circumstances(
         backend=backend.title,
-        data_kind=pipelines.kind_of(run.data),
+        data_kind=kind,
         has_cache=bool(caches),
-        loads_before_a_cache=any(pipelines.loads(each.upstream()) for each in caches),
+        loads_before_a_cache=pipelines.loads_before_a_cache(stages),
         maps_after_a_cache=any(s.ops for each in caches for s in each.downstream()),
         may_cache=pipelines.would_gain_from_a_cache(stages),
         cache_goes_before=next(after_a_cache, None),
         may_add_workers=workers == 0,
         may_keep_workers=bool(workers) and not getattr(run.data, "persistent_workers", True),
-        pipeline_calls_python=any(each.calls_python for each in stages),
+        pipeline_calls_python=calls_python,
         has_a_preprocessor=has_a_preprocessor(model),
         has_a_costly_map=bool(remembered),
         lookups_in_a_step=pipelines.lookups_in_a_step(remembered),
@@ -67,7 +69,7 @@ def circumstances_of(run: Run, findings: Findings | None) -> Circumstances:
         has_gpu=bool(backend.gpu_names()),
         cores=cpu.usable_cores(),
         findings=tuple(findings or ()),
-        steering_callbacks=steering_callbacks(run.plain_callbacks, model),
+        steering_callbacks=steering_callbacks(run.plain_callbacks, model, loads_in_python),
         batch_callbacks=demands.acting,
         unknown_callbacks=demands.unknown,
         steps_between_callbacks=demands.steps_between,

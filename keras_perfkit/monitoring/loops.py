@@ -9,9 +9,10 @@ from types import CodeType
 from typing import Any
 
 from keras_perfkit.engine.run import Run
-from keras_perfkit.engine.session import kept_on, sessions_of
+from keras_perfkit.engine.session import kept_on
 from keras_perfkit.internals.keras_loops import array_batch_size, fit_locals_of
 from keras_perfkit.measure.call_watch import CallWatch, watch_inference
+from keras_perfkit.monitoring.likeness import design_of, feed_of
 from keras_perfkit.monitoring.reporter import Reporter
 
 # With fewer steps a `fit` cannot be judged alone, whatever changes between the calls.
@@ -33,6 +34,7 @@ class _Loop:
     reporter: Reporter
     codes: list[CodeType]
     set_up: object
+    design: object
     recipe: object
     repeats: int
     inference_watch: CallWatch | None
@@ -58,7 +60,8 @@ class CallSite:
         self._set_up = (compilation, array_batch_size(run.epoch_iterator))
         first_epoch = fit_locals_of(run.model).get("initial_epoch", 0)
         self._epochs = run.callbacks.params["epochs"] - first_epoch
-        self._recipe, self._repeats = (self._epochs, _recipe_of(run)), 1
+        self._design = kept_on(run.model.train_function, _Loop, lambda: design_of(run.model))
+        self._recipe, self._repeats = (self._epochs, self._design, feed_of(run)), 1
 
     def reporter_to_join(self) -> Reporter | None:
         """Workers' reports are matched call by call, and a tuner's trials by their folders."""
@@ -74,13 +77,21 @@ class CallSite:
         if not (goes_on or self._repeats > _CALLS_KEPT_APART):
             return None
         self._inference_watch = watch_inference()
+        if loop.design != self._design:
+            loop.reporter.note_another_design()
         return loop.reporter
 
     def remember(self, reporter: Reporter) -> None:
         if (earlier := _loops.pop(self._key, None)) and earlier.reporter is not reporter:
             earlier.reporter.conclude()
         _loops[self._key] = _Loop(
-            reporter, self._codes, self._set_up, self._recipe, self._repeats, self._inference_watch
+            reporter,
+            self._codes,
+            self._set_up,
+            self._design,
+            self._recipe,
+            self._repeats,
+            self._inference_watch,
         )
         if len(_loops) > _MOST_LOOPS:
             _loops.pop(next(iter(_loops))).reporter.conclude()
@@ -95,19 +106,6 @@ def _conclude_loops() -> None:
     """Nothing else tells that a loop is over."""
     for loop in list(_loops.values()):
         loop.reporter.conclude()
-
-
-def _recipe_of(run: Run) -> object:
-    """The same for another model that is built, compiled and fed likewise, as a next fold's is."""
-    model = run.model
-    parts = (model, model.optimizer, run.data, *run.plain_callbacks)
-    return (
-        [(each.shape, each.dtype) for each in model.weights],
-        [type(each).__name__ for each in parts],
-        (model.jit_compile, model.run_eagerly, model.steps_per_execution, model.compute_dtype),
-        array_batch_size(run.epoch_iterator),
-        set(sessions_of(model)),
-    )
 
 
 def _is_ours(frame: Any) -> bool:

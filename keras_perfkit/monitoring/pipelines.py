@@ -37,12 +37,16 @@ def workers_of(data: Any) -> int | None:
     return int(data.num_workers) if is_indexed else None
 
 
-def loads(stages: Iterable[Stage]) -> bool:
+def _loads(stages: Iterable[Stage]) -> bool:
     return any(each.kind not in _ONLY_REARRANGING for each in stages)
 
 
+def loads_before_a_cache(stages: list[Stage]) -> bool:
+    return any(_loads(each.upstream()) for each in stages if each.kind == "cache")
+
+
 def would_gain_from_a_cache(stages: list[Stage]) -> bool:
-    is_in_memory = bool(stages) and not loads(stages)
+    is_in_memory = bool(stages) and not _loads(stages)
     return not is_in_memory and not any(s.kind == "cache" or _defies_a_cache(s) for s in stages)
 
 

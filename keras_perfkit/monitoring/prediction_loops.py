@@ -47,9 +47,9 @@ class PredictionLoop:
 
     @classmethod
     def after_a_call(cls, model: keras.Model, log_dir: str, prints: bool) -> "PredictionLoop":
-        if (key := (log_dir, model.name)) not in _loops:
-            _loops[key] = cls(model, log_dir, prints)
-        loop = _loops[key]
+        if log_dir not in _loops:
+            _loops[log_dir] = cls(model, log_dir, prints)
+        loop = _loops[log_dir]
         loop._latest, loop._hooks = inferences_so_far(), loop._hooks + 1
         if loop._hooks <= 2:
             loop._first = loop._latest
@@ -111,7 +111,7 @@ class PredictionLoop:
                 print_summary(report, str(self.folder.path))
 
 
-_loops: dict[tuple[str, str], PredictionLoop] = {}
+_loops: dict[str, PredictionLoop] = {}
 
 
 @atexit.register

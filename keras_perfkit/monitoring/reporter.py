@@ -61,6 +61,9 @@ class Reporter(Observer):
         run.observe(self)
         self._watch.timekeeper.note_set_up(perf_counter() - set_up_since)
 
+    def note_another_design(self) -> None:
+        self._watch.has_one_design = False
+
     def epoch_begins(self, epoch: int) -> None:
         self._epochs += 1
 

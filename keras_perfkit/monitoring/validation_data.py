@@ -42,6 +42,7 @@ def validation_of(model: keras.Model) -> Validation | None:
         may_cache=is_whole and is_finite and may_cache,
         may_differ=kind != "tf.data" or any(each.calls_python for each in stages),
         has_a_costly_map=bool(pipelines.remembered_maps(stages)),
+        fills_a_cache=is_whole and pipelines.loads_before_a_cache(stages),
         is_every_epoch=names["validation_freq"] == 1,
     )
 
@@ -58,11 +59,15 @@ def _treats_samples_alone(model: keras.Model) -> bool:
     measures = keras.tree.flatten([given.get(n) for n in ("loss", "metrics", "weighted_metrics")])
     graph = symbolic_graph(model)
     has_a_fixed_batch = graph is not None and any(each.shape[0] for each in graph.inputs)
+    # The log of each is a mean over batches, in which a short one counts as a full one.
+    losses, outputs = keras.tree.flatten(given.get("loss")), graph.outputs if graph else ()
+    has_several_losses = max(len(losses), len(outputs)) > 1
     return (
         bool(given)
         and all(map(_is_a_mean_over_samples, measures))
         and all(is_stock(getattr(model, name)) for name in _METHODS_THAT_SEE_A_BATCH)
         and not has_a_fixed_batch
+        and not has_several_losses
         and not any(map(_may_add_a_loss, all_layers(model)))
         and not _may_mask_its_outputs(model)
     )

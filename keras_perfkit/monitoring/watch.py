@@ -36,6 +36,7 @@ class Watch:
     ) -> None:
         self.timekeeper = Timekeeper(SharedTrace.is_running)
         self.error: str | None = None
+        self.has_one_design = True
         self._folder, self._schedule, self._findings = folder, schedule, findings
         self._model_name, self._worker = run.model.name, run.worker
         self._started_at = datetime.now().astimezone().isoformat(timespec="seconds")
@@ -72,7 +73,9 @@ class Watch:
     def look_at(self, run: Run) -> None:
         """Reads what takes the model. It must come before the first `evidence`."""
         setup = circumstances_of(run, self._findings)
-        self._circumstances = replace(setup, validation=self._validation)
+        self._circumstances = replace(
+            setup, validation=self._validation, has_one_design=self.has_one_design
+        )
         self._environment = read_environment()
         has_products = self.trace and self.trace.flops
         if has_products and diagnose(self.evidence()).verdict == "compute-bound":

@@ -25,6 +25,7 @@ KINDS = (
 
 # The names of parts of the kinds "between epochs", "first epoch" and "rest".
 FIRST_BATCH, PAUSE, WAITING = "the first batch", "TensorFlow's pause", "waiting for input"
+FILLING = "filling the validation's cache"
 # Those of the kind "predicting", and of what an error cut short, of the kind "input" or "rest".
 CALL_STARTS, CALL_BATCHES, UNFINISHED = "starting its calls", "its batches", "the unfinished step"
 # The name of the part for all callbacks' last hook, which cannot be timed one by one.

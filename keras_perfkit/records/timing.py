@@ -88,6 +88,7 @@ class Counts:
     steps_left: int | None = 0
     validations: float = 0
     validations_left: float | None = None
+    first_validation_seconds: float = 0.0
     validation_batches: int = 0
     validation_loader_ms: float | None = None
     inferences: int = 0

@@ -100,6 +100,19 @@ def test_a_loader_that_hangs_and_raises_is_charged_for_it(tmp_path):
     assert seconds["input: the unfinished step"] >= 0.5
 
 
+def test_an_error_of_the_validation_s_loader_ends_the_report(tmp_path):
+    class Broken(Batches):
+        def __getitem__(self, index):
+            if index == 9:
+                raise OSError("bad file")
+            return super().__getitem__(index)
+
+    monitor = kp.callbacks.PerfMonitor(tmp_path, verbose=False)
+    with pytest.raises(OSError, match="bad file"):
+        fit(mlp(), monitor, validation_data=Broken())
+    assert monitor.report.error == "OSError: bad file"
+
+
 def test_a_generator_of_unknown_length_is_counted():
     speed = kp.callbacks.Throughput()
     fit(mlp(), speed, data=(Batches()[index] for index in range(40)))

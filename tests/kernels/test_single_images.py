@@ -106,7 +106,7 @@ def test_a_module_is_fine_tuned_on_single_images_with_a_fast_kernel(tmp_path):
         layers = tf_keras.layers
         parts = [layers.Conv2D(32, 3, activation="swish"), layers.BatchNormalization(momentum=0.5)]
         parts += [layers.Dropout(0.3, seed=1), layers.Conv2D(8, 1), layers.Conv2D(8, 1, strides=2)]
-        parts += [layers.GlobalAveragePooling2D()]
+        parts += [layers.Reshape((-1, 8)), layers.Conv1D(8, 3), layers.GlobalAveragePooling1D()]
         tf.saved_model.save(tf_keras.Sequential([layers.Input(x.shape[1:]), *parts]), "{tmp_path}")
         module = kp.hub.KerasLayer("{tmp_path}", trainable=True)
         keras.utils.set_random_seed(0)

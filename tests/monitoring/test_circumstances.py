@@ -9,6 +9,7 @@ from keras_perfkit.data.stages import stages_of
 from keras_perfkit.engine.joining import fit_of
 from keras_perfkit.monitoring import pipelines
 from keras_perfkit.monitoring.circumstances import circumstances_of
+from keras_perfkit.monitoring.steering import steering_callbacks
 from keras_perfkit.monitoring.validation_data import validation_of
 
 
@@ -78,6 +79,58 @@ def test_a_callback_steers_if_another_goes_by_the_log_that_it_writes(monitor, na
     fit(model, dataset(4))
     setup = read(lambda model: circumstances_of(fit_of(model), None), model, F1(), stopping)
     assert setup.steering_callbacks == (*names, "EarlyStopping")
+
+
+class Counting(keras.callbacks.Callback):
+    count = 0
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.count += 1
+        self.last, logs["count"] = logs["loss"], self.count
+
+
+class Weighing(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        self.loader.weights = epoch
+
+
+class Overwriting(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        self.weights[epoch] = 0
+
+
+def setting_the_rate():
+    return keras.callbacks.LambdaCallback(lambda *_: setattr(Counting, "learning" + "_rate", 0))
+
+
+def schedule():
+    return keras.callbacks.LearningRateScheduler(lambda epoch: 0.1)
+
+
+@pytest.mark.parametrize(
+    ("makers", "data", "steers"),
+    [
+        ([Counting], Batches, False),
+        ([Counting, keras.callbacks.TerminateOnNaN], dataset, False),
+        ([Counting, schedule], dataset, True),
+        ([Counting, setting_the_rate], dataset, True),
+        ([setting_the_rate], dataset, True),
+        ([Weighing], Batches, True),
+        ([Overwriting], Batches, True),
+        ([Overwriting], dataset, False),
+    ],
+)
+def test_a_callback_steers_if_another_or_the_loader_may_read_what_it_keeps(makers, data, steers):
+    callbacks, loads_in_python = [make() for make in makers], data is Batches
+    names = steering_callbacks(callbacks, tiny_model(), loads_in_python)
+    assert (type(callbacks[0]).__name__ in names) == steers
+
+
+def test_the_logs_of_several_losses_depend_on_the_batches():
+    inputs = keras.Input((3,))
+    model = keras.Model(inputs, [keras.layers.Dense(1)(inputs) for _ in range(2)])
+    model.compile("sgd", "mse")
+    assert not read(validation_of, model, validation_data=arrays(8)).may_grow
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -98,6 +98,17 @@ def test_the_wait_for_a_filling_cache_is_expected_in_one_epoch(tmp_path):
     assert (cached < 0.03 * 1900 <= plain, is_said, is_said_too) == (True, True, False)
 
 
+def test_the_validation_s_cache_is_filled_once(tmp_path):
+    validation = slow_dataset(0.03, 400).cache()
+    options = {"epochs": 100, "validation_data": validation}
+    draft = draft_of(tmp_path, dataset(160), "on_test_batch_begin", 60, **options)
+    assert draft.seconds_left < 0.03 * 100 * 100 / 2
+    monitor = kp.callbacks.PerfMonitor(tmp_path, verbose=False)
+    tiny_model().fit(dataset(160), callbacks=[monitor], verbose=0, **options | {"epochs": 3})
+    seconds = {each.label: each.seconds for each in monitor.report.parts}
+    assert seconds["first epoch: filling the validation's cache"] >= 2 > seconds["validation"]
+
+
 def test_no_verdict_is_printed_while_the_wait_may_be_on_either_side_of_a_cache(tmp_path, capsys):
     data = slow_dataset(0.03, 40_000).cache().map(lambda x, y: (2 * x, y))
     draft_of(tmp_path, data, "on_train_batch_begin", 60, epochs=20)

@@ -160,12 +160,17 @@ def test_a_compile_for_each_call_is_retracing(tmp_path):
     assert "Compile once" in monitor.report.advice[0].title
 
 
+class SlowToTrace(keras.layers.Layer):
+    def call(self, x):
+        time.sleep(0.1)
+        return x
+
+
 def test_the_folds_of_a_cross_validation_are_one_run_from_the_third_on(tmp_path):
     monitor = PerfMonitor(tmp_path, verbose=False)
     train, validation = dataset(), dataset(8)
     for _ in range(8):
-        slow_to_trace = keras.layers.Lambda(lambda x: time.sleep(0.1) or x, lambda shape: shape)
-        model = tiny_model(slow_to_trace, optimizer="adam")
+        model = tiny_model(SlowToTrace, optimizer="adam")
         fit(model, train, monitor, epochs=2, validation_data=validation)
         model.evaluate(validation, verbose=0)
     report = monitor.report
@@ -188,6 +193,31 @@ def test_brief_calls_join_if_they_are_alike(options, expected, tmp_path):
         given["callbacks"].append(monitor)
         model.fit(*arrays(), epochs=2, verbose=0, **given)
     assert folders(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        lambda n: (tiny_model(lambda: keras.layers.Activation(["relu", "tanh"][n % 2])), dataset()),
+        lambda n: (tiny_model(lambda: keras.layers.Dropout(0.1 + n / 10)), dataset()),
+        lambda n: (tiny_model(optimizer=keras.optimizers.SGD(0.1**n)), dataset()),
+        lambda n: (tiny_model(), dataset().rebatch(4 - n % 2)),
+    ],
+)
+def test_the_trials_of_a_search_keep_a_report_each(trial, tmp_path):
+    monitor = PerfMonitor(tmp_path, verbose=False)
+    for count in range(4):
+        fit(*trial(count), monitor, epochs=2)
+    assert folders(tmp_path) == 4
+
+
+def test_a_search_of_very_short_trials_is_not_told_to_keep_one_model(tmp_path):
+    monitor = PerfMonitor(tmp_path, verbose=False)
+    for count in range(8):
+        model = tiny_model(optimizer=keras.optimizers.Adam(0.1**count))
+        fit(model, dataset(4), monitor)
+    assert monitor.report.verdict == "retracing"
+    assert [each.title for each in monitor.report.advice if "one model" in each.title] == []
 
 
 def test_long_calls_keep_a_report_each(tmp_path, monkeypatch):

@@ -97,6 +97,8 @@ def for_retracing(evidence: Evidence) -> Iterator[Advice]:
     seconds = forecast.seconds["retracing"]
     stepping = _step_ms_without_retracing(evidence) * seen.steps * evidence.growth / 1000
     forecast.seconds["retracing"] = min(stepping, seconds)
+    if evidence.counts.models > 1 and not setup.has_one_design:
+        return  # Each trial of a search needs its trace.
     if evidence.counts.models > 1:
         yield Advice(
             "Build one model before the loop, and reset it for each turn. It keeps its traces.",
