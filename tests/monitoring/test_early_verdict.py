@@ -90,12 +90,12 @@ def test_a_long_first_validation_is_judged_while_it_runs(frequency, validations,
 
 def test_the_wait_for_a_filling_cache_is_expected_in_one_epoch(tmp_path):
     def seconds_of_waiting(data):
-        draft = draft_of(tmp_path, data, "on_train_batch_begin", 60, epochs=20)
+        draft = draft_of(tmp_path, data, "on_train_batch_begin", 60, epochs=4)
         return draft.seconds_left, "A cache is filling" in draft.reason
 
-    loaded = slow_dataset(0.03, 400)
+    loaded = slow_dataset(0.06, 400)
     (cached, is_said), (plain, is_said_too) = map(seconds_of_waiting, (loaded.cache(), loaded))
-    assert (cached < 0.03 * 1900 <= plain, is_said, is_said_too) == (True, True, False)
+    assert (cached < 0.06 * 300 <= plain, is_said, is_said_too) == (True, True, False)
 
 
 def test_the_validation_s_cache_is_filled_once(tmp_path):
