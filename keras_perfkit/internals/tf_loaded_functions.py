@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_perfkit.internals.lookup import local_of, of_tensorflow, private
-from keras_perfkit.internals.traced_functions import functions_called_by
+from keras_perfkit.internals.traced_functions import functions_reached_from
 
 # It takes the arguments and the captured tensors, as two lists.
 FLAT_CALL = "_call_flat"
@@ -71,15 +71,9 @@ class Definitions:
         return call
 
     def _reached(self, enters: Callable[[Any], bool] = lambda body: True) -> list[Any]:
-        waiting = {each.signature.name: each for each in self._library.function if enters(each)}
-        names, found = [self._name], []
-        for name in names:
-            if (body := waiting.pop(name, None)) is not None:
-                found.append(body)
-                names += (
-                    n for each in body.node_def for n in (each.op, *functions_called_by(each))
-                )
-        return found
+        bodies = {each.signature.name: each for each in self._library.function if enters(each)}
+        own = bodies.pop(self._name, None)
+        return [] if own is None else [own, *functions_reached_from(own.node_def, bodies)]
 
 
 class Node:

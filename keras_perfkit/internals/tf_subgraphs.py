@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-from keras_perfkit.internals.traced_functions import functions_called_by, sources_of
+from keras_perfkit.internals.traced_functions import functions_reached_from, sources_of
 
 # The Python classes name a table that can change "table_...".
 _STATIC_TABLE = re.compile(r'name="(\d+|hash_table)[^"]*".*type="tensorflow::lookup::')
@@ -40,7 +40,8 @@ class Subgraphs:
     def op_types_in(self, name: str) -> set[str]:
         """That of one op, and those in the functions that it calls."""
         node = self._nodes[name]
-        inner = (each.op for function in self._called_by([node]) for each in function.node_def)
+        functions = functions_reached_from([node], self._functions)
+        inner = (each.op for function in functions for each in function.node_def)
         return {node.op, *inner}
 
     def run(
@@ -56,7 +57,7 @@ class Subgraphs:
         capture = tf.compat.v1.get_default_graph().capture
         inputs = {name: capture(values[name]) for name in sorted(read & values.keys())}
         part.versions.CopyFrom(self._definition.versions)
-        part.library.function.extend(self._called_by(nodes))
+        part.library.function.extend(functions_reached_from(nodes, self._functions))
         for node in nodes:
             part.node.append(node)
             kept = [each for each in node.input if each[0] != "^" or each[1:] in names]
@@ -78,16 +79,6 @@ class Subgraphs:
             yield " ".join([node.op, *named]).encode()
             for name in sorted(each for each in node.attr if not each.startswith("_")):
                 yield name.encode() + node.attr[name].SerializeToString(deterministic=True)
-
-    def _called_by(self, nodes: Iterable[Any]) -> list[Any]:
-        found: dict[str, Any] = {}
-        waiting = list(nodes)
-        for node in waiting:
-            for name in (node.op, *functions_called_by(node)):
-                if name in self._functions and name not in found:
-                    found[name] = self._functions[name]
-                    waiting += found[name].node_def
-        return list(found.values())
 
 
 def _data_inputs(node: Any) -> list[str]:

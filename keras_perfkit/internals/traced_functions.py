@@ -1,7 +1,7 @@
 """Looking inside traced TensorFlow functions."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from keras_perfkit.internals.tf_graphs import is_stateful_op
@@ -22,6 +22,18 @@ def functions_called_by(node: Any) -> list[str]:
     # Those with an underscore are notes for TensorFlow's own use.
     attributes = (value for name, value in node.attr.items() if not name.startswith("_"))
     return [f.name for each in attributes for f in (each.func, *each.list.func) if f.name]
+
+
+def functions_reached_from(nodes: Iterable[Any], functions: Mapping[str, Any]) -> list[Any]:
+    """Those of these definitions that the nodes call, also through one another."""
+    found: dict[str, Any] = {}
+    waiting = list(nodes)
+    for node in waiting:
+        for name in (node.op, *functions_called_by(node)):
+            if name in functions and name not in found:
+                found[name] = functions[name]
+                waiting += found[name].node_def
+    return list(found.values())
 
 
 def sources_of(node: Any) -> list[str]:

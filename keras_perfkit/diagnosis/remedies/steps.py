@@ -97,15 +97,14 @@ def for_retracing(evidence: Evidence) -> Iterator[Advice]:
     seconds = forecast.seconds["retracing"]
     stepping = _step_ms_without_retracing(evidence) * seen.steps * evidence.growth / 1000
     forecast.seconds["retracing"] = min(stepping, seconds)
-    if evidence.counts.models > 1 and not setup.has_one_design:
-        return  # Each trial of a search needs its trace.
     if evidence.counts.models > 1:
-        yield Advice(
-            "Build one model before the loop, and reset it for each turn. It keeps its traces.",
-            _RESETTING,
-            forecast.gain,
-            side_effect="Every turn then starts from the same weights.",
-        )
+        if setup.has_one_design:  # Each trial of a search needs its trace.
+            yield Advice(
+                "Build one model before the loop, and reset it for each turn. It keeps its traces.",
+                _RESETTING,
+                forecast.gain,
+                side_effect="Every turn then starts from the same weights.",
+            )
         return
     if not seen.changing_shapes:
         title = "Compile once: each `compile` traces the step again."
